@@ -1,0 +1,3 @@
+//! The `farside` program.
+
+fn main() {}

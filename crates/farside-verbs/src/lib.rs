@@ -1,0 +1,1 @@
+//! Safe RDMA verbs, RDMA-CM and device discovery.
