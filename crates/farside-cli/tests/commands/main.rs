@@ -1,0 +1,4 @@
+//! The `farside` program, run as a user runs it.
+
+mod config;
+mod program;

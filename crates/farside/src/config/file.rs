@@ -1,0 +1,159 @@
+//! The configuration file: TOML, with a key for each setting.
+//!
+//! Every release reads the files of those before it. `version` is optional and 1 by default, and
+//! will rise only if an existing key changes its meaning. An unknown key is only a warning, so that
+//! one file can serve several releases.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use toml::de::{DeTable, DeValue};
+
+use super::table::ROWS;
+use super::{Config, Origin, UnknownSetting, find, invalid, key, variable};
+use crate::Result;
+
+const VERSION: u64 = 1;
+
+/// A key with its value, and the offset at which it stands.
+type Entry<'a> = (usize, String, &'a DeValue<'a>);
+
+impl Config {
+    /// Takes from the file whatever is still at its default, and checks the rest.
+    pub(super) fn load(&mut self, path: &Path) -> Result<()> {
+        let bytes = read_small(path).map_err(|cause| {
+            self.refuse("config", format!("{cause} (name a TOML file, or unset it)"))
+        })?;
+        let text = decode(&bytes);
+        let origin = |offset: usize| Origin::File {
+            path: path.to_owned(),
+            line: 1 + text.bytes().take(offset).filter(|&b| b == b'\n').count(),
+        };
+        // The parser's own display quotes the line, which may hold the secret.
+        let table = DeTable::parse(&text).map_err(|error| {
+            let place = origin(error.span().map_or(0, |span| span.start)).place();
+            let (cause, form) = (error.message(), r#"connect_timeout = "10s""#);
+            invalid(format!(
+                "cannot read the TOML {place}: {cause} (write each setting once, as in {form})"
+            ))
+        })?;
+        let mut entries = Vec::new();
+        flatten("", table.get_ref(), &mut entries);
+        // A later version's other keys may not make sense here, so its number is looked at first.
+        entries.sort_by_key(|(offset, name, _)| (key(name) != "version", *offset));
+
+        let mut seen: Vec<Option<Origin>> = vec![None; ROWS.len()];
+        let mut overridden = Self::default();
+        for (offset, name, value) in entries {
+            let origin = origin(offset);
+            if key(&name) == "version" {
+                check_version(value, &origin)?;
+            } else if let Some(row) = find(&name) {
+                if let Some(first) = seen[row].replace(origin.clone()) {
+                    let (name, first, second) = (variable(row), first.place(), origin.place());
+                    return Err(invalid(format!(
+                        "{name} is set {first} and again {second} (remove one)"
+                    )));
+                }
+                let text = setting_text(row, value, path, &origin)?;
+                match self.origins[row] {
+                    Origin::Environment => overridden.store(row, &text, origin)?,
+                    _ => self.store(row, &text, origin)?,
+                }
+            } else {
+                self.unknown.push(UnknownSetting::new(&name, origin));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Reads a file, but not for ever if the path names something like `/dev/zero`.
+pub(super) fn read_small(path: &Path) -> io::Result<Vec<u8>> {
+    const LARGEST: usize = 1 << 20;
+    let mut bytes = Vec::new();
+    let mut file = File::open(path)?.take(LARGEST as u64 + 1);
+    if file.read_to_end(&mut bytes)? > LARGEST {
+        return Err(io::Error::other("the file is larger than 1 MiB"));
+    }
+    Ok(bytes)
+}
+
+/// Text as editors save it: UTF-8, or UTF-16 after a byte-order mark, with any line ending.
+fn decode(bytes: &[u8]) -> String {
+    let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<_> = rest.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16_lossy(&units)
+    };
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => wide(rest, u16::from_be_bytes),
+        // Another encoding does no harm in a comment, and `setting_text` refuses it in a value.
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
+    };
+    text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// Joins a table's name to its keys, so that `timeout` under `[rdma_cm]` is `rdma_cm_timeout`.
+fn flatten<'a>(prefix: &str, table: &'a DeTable<'a>, entries: &mut Vec<Entry<'a>>) {
+    for (key, value) in table {
+        let name = format!("{prefix}{}", key.get_ref());
+        match value.get_ref() {
+            DeValue::Table(inner) => flatten(&format!("{name}_"), inner, entries),
+            value => entries.push((key.span().start, name, value)),
+        }
+    }
+}
+
+fn check_version(value: &DeValue<'_>, origin: &Origin) -> Result<()> {
+    let place = origin.place();
+    match scalar(value).and_then(|text| text.trim().parse().ok()) {
+        Some(1..=VERSION) => Ok(()),
+        Some(later) if later > VERSION => Err(invalid(format!(
+            "version {later} {place} is for a later farside, and this one reads version {VERSION} (upgrade farside)"
+        ))),
+        _ => Err(invalid(format!(
+            "the version {place} is not valid (use {VERSION}, or leave it out)"
+        ))),
+    }
+}
+
+/// The value as it would stand in a variable.
+fn setting_text(row: usize, value: &DeValue<'_>, file: &Path, origin: &Origin) -> Result<String> {
+    let refuse = |why: &str| invalid(format!("{} {} {why}", variable(row), origin.place()));
+    let text = match (ROWS[row].key, value) {
+        (_, DeValue::String(text)) if text.contains(char::REPLACEMENT_CHARACTER) => {
+            return Err(refuse("is not UTF-8 (save the file as UTF-8)"));
+        }
+        // Ranks start in any folder, so a relative path starts from the file that holds it.
+        ("secret_file", DeValue::String(text)) => match (text.trim(), file.parent()) {
+            (text, Some(folder)) if !text.is_empty() && !text.starts_with("~/") => {
+                Some(folder.join(text).display().to_string())
+            }
+            (text, _) => Some(text.to_owned()),
+        },
+        (_, DeValue::String(text)) => Some(text.to_string()),
+        ("secret" | "secret_file", _) => return Err(refuse("is not a string (put it in quotes)")),
+        (_, DeValue::Array(items)) => {
+            let items: Option<Vec<_>> = items.iter().map(|item| scalar(item.get_ref())).collect();
+            // An empty list allows nothing, which is not the same as leaving the default.
+            items.filter(|i| !i.is_empty()).map(|i| i.join(","))
+        }
+        (_, value) => scalar(value),
+    };
+    text.ok_or_else(|| refuse(&format!("is not valid (use {})", ROWS[row].forms)))
+}
+
+fn scalar(value: &DeValue<'_>) -> Option<String> {
+    match value {
+        DeValue::String(text) => Some(text.to_string()),
+        DeValue::Boolean(on) => Some(on.to_string()),
+        DeValue::Float(number) => Some(number.as_str().to_owned()),
+        DeValue::Integer(number) => {
+            let number = i128::from_str_radix(number.as_str(), number.radix());
+            Some(number.ok()?.to_string())
+        }
+        _ => None,
+    }
+}
