@@ -14,6 +14,8 @@ pub enum Failure {
     Failed(String),
     /// An argument or a setting is wrong: status 2.
     Usage(String),
+    /// The cause has been printed already, and this is the status.
+    Reported(u8),
     /// The reader of stdout has gone, as `head` does. That is not an error.
     OutputClosed,
 }
@@ -28,6 +30,7 @@ impl Failure {
         let (status, text) = match self {
             Self::Failed(text) => (1, text),
             Self::Usage(text) => (2, text),
+            Self::Reported(status) => return ExitCode::from(status),
             Self::OutputClosed => return ExitCode::SUCCESS,
         };
         note(text);

@@ -2,8 +2,11 @@
 
 mod config;
 mod failure;
+mod launch;
 mod log;
+mod manual;
 mod output;
+mod run;
 
 use std::process::ExitCode;
 
@@ -24,13 +27,30 @@ struct Cli {
 enum Command {
     /// Show every setting, its value and where the value came from
     Config(config::Args),
+    /// Start the ranks of a job on this machine
+    ///
+    /// Each rank gets FARSIDE_RANK, FARSIDE_SIZE, FARSIDE_JOB and the job's own secret, and its own
+    /// cores if there are enough. Rank 0 reads the input. If a rank fails, the others are ended.
+    Run(run::Args),
+    /// Print a script that completes commands and options in a shell
+    Completions(manual::Args),
+    /// Print the man page, as in: farside man | man -l -
+    Man,
+    #[command(hide = true)]
+    Supervise(launch::supervisor::Args),
 }
 
 fn main() -> ExitCode {
     let command = Cli::parse().command;
-    log::start();
+    if !matches!(command, Command::Supervise(_)) {
+        log::start();
+    }
     let outcome = match command {
         Command::Config(args) => config::run(&args),
+        Command::Run(args) => run::run(&args),
+        Command::Completions(args) => manual::completions(&args),
+        Command::Man => manual::man(),
+        Command::Supervise(args) => launch::supervisor::run(&args),
     };
     outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
 }

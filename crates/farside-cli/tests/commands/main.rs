@@ -1,4 +1,6 @@
 //! The `farside` program, run as a user runs it.
 
 mod config;
+mod manual;
 mod program;
+mod run;

@@ -1,7 +1,11 @@
 //! Starts the program under test, and reads what it printed.
 
-use std::process::Command;
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::{Duration, Instant};
 
+use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
 /// The program, with a secret of its own and none of the caller's settings.
@@ -54,5 +58,75 @@ impl Outcome {
     pub fn row(&self, field: &str, value: &str) -> Value {
         let row = self.rows().into_iter().find(|row| row[field] == value);
         row.unwrap_or_else(|| panic!("no {field} {value:?} in {self:#?}"))
+    }
+}
+
+/// A running program, which is killed if the test ends first.
+pub struct Background {
+    child: Child,
+    stdout: BufReader<ChildStdout>,
+}
+
+impl Background {
+    pub fn start(command: &mut Command) -> Self {
+        let reset = || {
+            // SAFETY: sets no handler. Some test runners are started with this signal ignored.
+            unsafe { libc::signal(libc::SIGTSTP, libc::SIG_DFL) };
+            Ok(())
+        };
+        // SAFETY: `reset` makes one system call.
+        unsafe { command.stdin(Stdio::null()).pre_exec(reset) };
+        let child = command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = child.spawn().unwrap();
+        let stdout = BufReader::new(child.stdout.take().unwrap());
+        Self { child, stdout }
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        rustix::process::kill_process(self.pid(), signal).unwrap();
+    }
+
+    /// The next line of stdout.
+    #[track_caller]
+    pub fn line(&mut self) -> String {
+        let mut line = String::new();
+        if self.stdout.read_line(&mut line).unwrap() == 0 {
+            panic!("the program ended: {:#?}", self.finish());
+        }
+        line.trim_end().to_owned()
+    }
+
+    /// Waits for the end, and gives the output that was not read yet.
+    pub fn finish(&mut self) -> Outcome {
+        let (mut stdout, mut stderr) = (String::new(), String::new());
+        self.stdout.read_to_string(&mut stdout).unwrap();
+        let pipe = self.child.stderr.as_mut().unwrap();
+        pipe.read_to_string(&mut stderr).unwrap();
+        let status = self.child.wait().unwrap().code();
+        Outcome {
+            status,
+            stdout,
+            stderr,
+        }
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+#[track_caller]
+pub fn eventually(mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !holds() {
+        assert!(Instant::now() < deadline, "it never happened");
+        std::thread::sleep(Duration::from_millis(10));
     }
 }
