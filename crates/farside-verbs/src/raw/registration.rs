@@ -1,0 +1,211 @@
+//! Registration of memory that the caller owns.
+
+use std::fmt;
+
+use crate::sys::{self, Handle};
+use crate::{Access, Error, ErrorKind, ProtectionDomain, RemoteAddress, Result};
+
+/// Memory that a device can reach. Dropping it deregisters.
+#[derive(Debug)]
+pub struct Registration {
+    /// `None` once deregistration has been tried.
+    raw: Option<Handle<sys::ibv_mr>>,
+    address: u64,
+    local_key: u32,
+    remote_key: u32,
+    domain: ProtectionDomain,
+}
+
+impl ProtectionDomain {
+    /// Pins `len` bytes at `start`, which requests then name by their own addresses. See `ibv_reg_mr(3)`.
+    ///
+    /// # Safety
+    ///
+    /// Until deregistration has succeeded, the memory stays mapped and is not given to anything
+    /// else. If peers may change it, no reference covers it while they might; if they may only
+    /// read it, no `&mut` does.
+    pub unsafe fn register(
+        &self,
+        start: *mut u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Registration> {
+        // SAFETY: the caller makes the same promises.
+        unsafe { self.register_at(start, len, start.addr() as u64, access) }
+    }
+
+    /// Like [`register`](Self::register), but local and remote requests name the first byte as
+    /// `address`, which must have the same offset within a page as `start`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`register`](Self::register).
+    pub unsafe fn register_at(
+        &self,
+        start: *mut u8,
+        len: usize,
+        address: u64,
+        mut access: Access,
+    ) -> Result<Registration> {
+        let (context, verbs) = (self.context(), self.context().verbs());
+        context.creator().check()?;
+        let refuse = |kind, reason: &dyn fmt::Display| {
+            let text = format!(
+                "cannot register {} on {}: {reason}",
+                Size(len as u64),
+                context.name()
+            );
+            Err(Error::new(kind, text))
+        };
+        let limit = context.attributes().max_mr_size;
+        if len == 0 {
+            return refuse(ErrorKind::InvalidInput, &"a registration cannot be empty");
+        } else if len as u64 > limit {
+            let reason = format_args!("it allows {} in one registration", Size(limit));
+            return refuse(ErrorKind::LimitExceeded, &reason);
+        } else if access.contains(Access::REMOTE_ATOMIC) && !context.attributes().has_atomics() {
+            return refuse(ErrorKind::Unsupported, &"it has no atomic operations");
+        }
+        if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
+            access |= Access::LOCAL_WRITE;
+        }
+        // Unnamed bits could change what addresses mean, or turn off pinning.
+        let access = access & Access::all();
+        let made = match verbs.ibv_reg_mr_iova2 {
+            // SAFETY: the domain is alive, and the caller answers for the memory.
+            Some(register) => unsafe {
+                register(self.raw(), start.cast(), len, address, access.bits())
+            },
+            None if address == start.addr() as u64 => {
+                let access = access - Access::RELAXED_ORDERING;
+                // SAFETY: as above.
+                unsafe { (verbs.ibv_reg_mr)(self.raw(), start.cast(), len, access.bits()) }
+            }
+            None => {
+                let reason = "this libibverbs cannot choose the address (update rdma-core)";
+                return refuse(ErrorKind::Unsupported, &reason);
+            }
+        };
+        let raw = sys::created(made).map_err(|errno| failure(context.name(), len as u64, errno))?;
+        // SAFETY: the registration was just made.
+        let (local_key, remote_key) = unsafe { ((*raw.as_ptr()).lkey, (*raw.as_ptr()).rkey) };
+        Ok(Registration {
+            raw: Some(raw),
+            address,
+            local_key,
+            remote_key,
+            domain: self.clone(),
+        })
+    }
+}
+
+impl Registration {
+    /// The key for local [pieces](super::Piece).
+    #[inline]
+    pub fn local_key(&self) -> u32 {
+        self.local_key
+    }
+
+    /// The key for peers.
+    #[inline]
+    pub fn remote_key(&self) -> u32 {
+        self.remote_key
+    }
+
+    /// What a peer needs in order to reach its first byte.
+    #[inline]
+    pub fn remote_address(&self) -> RemoteAddress {
+        RemoteAddress {
+            address: self.address,
+            key: self.remote_key,
+        }
+    }
+
+    /// The protection domain that it was made in.
+    pub fn domain(&self) -> &ProtectionDomain {
+        &self.domain
+    }
+
+    /// Does what dropping does, and says whether it worked. If not, the device may still reach
+    /// the memory, which must then never be used again.
+    pub fn deregister(mut self) -> Result<()> {
+        self.release()
+    }
+
+    fn release(&mut self) -> Result<()> {
+        let Some(raw) = self.raw.take() else {
+            return Ok(());
+        };
+        let context = self.domain.context();
+        context.creator().check()?;
+        // SAFETY: the registration is alive, and its handle has just been taken for good.
+        sys::check(unsafe { (context.verbs().ibv_dereg_mr)(raw.as_ptr()) })
+            .map_err(|errno| context.error("deregister memory", errno))
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let _ = self.release();
+    }
+}
+
+#[cold]
+fn failure(device: &str, len: u64, errno: i32) -> Error {
+    let attempt = format!("register {} on {device}", Size(len));
+    match (errno, locked_memory_limit()) {
+        (libc::ENOMEM | libc::EPERM, Some(limit)) => {
+            let in_use = match pinned_bytes() {
+                Some(pinned @ 1..) => format!(", of which {} is in use", Size(pinned)),
+                _ => String::new(),
+            };
+            let text = format!(
+                "cannot {attempt}: the locked-memory limit is {}{in_use} (raise it with \"ulimit -l\", \
+                 or \"--ulimit memlock=-1\" in Docker)",
+                Size(limit)
+            );
+            Error::explained(ErrorKind::LimitExceeded, errno, text)
+        }
+        (libc::ENOMEM, None) => {
+            let text =
+                format!("cannot {attempt}: the host or the device is out of memory or of keys");
+            Error::explained(ErrorKind::LimitExceeded, errno, text)
+        }
+        (libc::EFAULT, _) => Error::os(attempt, errno).advise(
+            "it must be mapped, writable if the device may write it, and not backed by a disk file",
+        ),
+        _ => Error::os(attempt, errno),
+    }
+}
+
+fn locked_memory_limit() -> Option<u64> {
+    let mut limit = libc::rlimit {
+        rlim_cur: libc::RLIM_INFINITY,
+        rlim_max: 0,
+    };
+    // SAFETY: `limit` is writable.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &raw mut limit) };
+    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
+}
+
+fn pinned_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmPin:"))?;
+    Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
+}
+
+/// A byte count in the largest unit that gives it exactly.
+struct Size(u64);
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (shift, unit) in [(30, "GiB"), (20, "MiB"), (10, "KiB")] {
+            if self.0 != 0 && self.0.trailing_zeros() >= shift {
+                return write!(f, "{} {unit}", self.0 >> shift);
+            }
+        }
+        write!(f, "{} bytes", self.0)
+    }
+}
