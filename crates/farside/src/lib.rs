@@ -9,3 +9,4 @@ pub use address::DEFAULT_PORT;
 pub use config::{Config, Origin, Setting, UnknownSetting, parse_duration, parse_size};
 pub use error::{Error, ErrorKind, Failed, Result};
 pub use transport::Transport;
+pub use transport::verbs::route::Path;

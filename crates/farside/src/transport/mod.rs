@@ -1,5 +1,6 @@
 //! The three ways to reach a peer.
 
 mod kind;
+pub(crate) mod verbs;
 
 pub use kind::Transport;

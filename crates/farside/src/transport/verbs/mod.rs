@@ -1,0 +1,4 @@
+//! RDMA verbs.
+
+#[allow(dead_code, unused_imports)]
+pub(crate) mod route;

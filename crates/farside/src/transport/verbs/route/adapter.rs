@@ -1,0 +1,205 @@
+//! The RDMA devices that a context has opened.
+
+use std::fs;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use farside_verbs::cm::{HandshakeNumber, HandshakeNumbers, Reservation};
+use farside_verbs::{self as verbs, AsyncEvent, Device, EventKind, ProtectionDomain};
+
+use super::from_verbs;
+use crate::config::ReservedQpn;
+use crate::{Config, Result, Transport};
+
+/// A context's devices. Each is opened when it is first wanted, and then stays open.
+#[derive(Debug, Default)]
+pub(crate) struct Adapters(Mutex<Vec<Arc<Adapter>>>);
+
+/// An open device. Its descriptor is readable when [`drain_events`](Self::drain_events) has work.
+#[derive(Debug)]
+pub(crate) struct Adapter {
+    /// Small, and never reused within a context.
+    pub(crate) index: usize,
+    pub(crate) name: String,
+    /// Its limits are in `device.attributes()`.
+    pub(crate) device: verbs::Context,
+    pub(crate) domain: ProtectionDomain,
+    pub(crate) has_atomics: bool,
+    numbers: OnceLock<HandshakeNumbers>,
+}
+
+/// The adapters that may be used, and what is wrong with the other devices.
+#[derive(Default)]
+pub(super) struct Survey {
+    pub(super) adapters: Vec<Arc<Adapter>>,
+    pub(super) faults: Vec<String>,
+    /// Whether a device that cannot be driven has an active port.
+    pub(super) idle_port: bool,
+}
+
+impl Adapters {
+    pub(crate) fn new() -> Self {
+        Self::default()
+    }
+
+    /// Refuses settings that name a device, port or interface which this host does not have.
+    pub(crate) fn check(config: &Config) -> Result<()> {
+        check_interfaces(config)?;
+        if config.devices.is_empty() || !config.transports.contains(&Transport::Verbs) {
+            return Ok(());
+        }
+        let all = verbs::devices();
+        for wanted in &config.devices {
+            let device = named(&all, &wanted.name, config)?;
+            // Why a device does not open is told when a connection passes it over.
+            if let Some(port) = wanted.port
+                && let Ok(device) = device.open()
+                && let Err(missing) = device.port(port)
+            {
+                return Err(config.refuse("devices", missing));
+            }
+        }
+        Ok(())
+    }
+
+    /// The devices that are allowed and can be driven, best first. Without RDMA there is none.
+    pub(crate) fn usable(&self, config: &Config) -> Result<Vec<Arc<Adapter>>> {
+        Ok(self.survey(config)?.adapters)
+    }
+
+    pub(super) fn survey(&self, config: &Config) -> Result<Survey> {
+        let all = verbs::devices();
+        let mut chosen: Vec<&Device> = Vec::new();
+        for wanted in &config.devices {
+            let device = named(&all, &wanted.name, config)?;
+            if chosen.iter().all(|other| other.name() != device.name()) {
+                chosen.push(device);
+            }
+        }
+        if chosen.is_empty() {
+            chosen.extend(&all);
+        }
+        let mut survey = Survey::default();
+        if chosen.is_empty() {
+            let missing = verbs::availability().err();
+            survey.faults.extend(missing.map(|why| why.to_string()));
+        }
+        for device in chosen {
+            match device.check_supported().and_then(|()| self.open(device)) {
+                Ok(adapter) => survey.adapters.push(adapter),
+                Err(fault) => {
+                    let ports = device.open().and_then(|device| device.ports());
+                    survey.idle_port |= ports.is_ok_and(|all| all.iter().any(|p| p.is_active()));
+                    survey.faults.push(fault.to_string());
+                }
+            }
+        }
+        Ok(survey)
+    }
+
+    fn open(&self, wanted: &Device) -> verbs::Result<Arc<Adapter>> {
+        let mut opened = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        // A device that was removed and came back has the same name, but the old handle is dead.
+        let alive = |a: &&Arc<Adapter>| a.name == wanted.name() && a.device.port(1).is_ok();
+        if let Some(adapter) = opened.iter().rfind(alive) {
+            return Ok(adapter.clone());
+        }
+        let device = wanted.open()?;
+        device.port(1)?;
+        let adapter = Arc::new(Adapter {
+            index: opened.len(),
+            name: wanted.name().to_owned(),
+            domain: device.protection_domain()?,
+            has_atomics: device.attributes().has_atomics(),
+            device,
+            numbers: OnceLock::new(),
+        });
+        tracing::debug!(device = adapter.name, "opened");
+        opened.push(adapter.clone());
+        Ok(adapter)
+    }
+}
+
+impl Adapter {
+    /// Logs the device's pending events and returns them, without waiting. After an error the
+    /// device is gone, and its descriptor must not be watched any longer.
+    pub(crate) fn drain_events(&self) -> Result<Vec<AsyncEvent>> {
+        let mut events = Vec::new();
+        while let Some(event) = self.device.next_event().map_err(from_verbs)? {
+            match event.kind {
+                EventKind::COMMUNICATION_ESTABLISHED
+                | EventKind::LAST_RECEIVE_REACHED
+                | EventKind::SEND_QUEUE_DRAINED => tracing::debug!("{}: {event}", self.name),
+                EventKind::PORT_ACTIVE
+                | EventKind::GID_CHANGED
+                | EventKind::PKEY_CHANGED
+                | EventKind::SUBNET_MANAGER_CHANGED
+                | EventKind::CLIENT_REREGISTER => tracing::info!("{}: {event}", self.name),
+                _ => tracing::warn!("{}: {event}", self.name),
+            }
+            events.push(event);
+        }
+        Ok(events)
+    }
+
+    /// A queue pair number for one RDMA-CM handshake.
+    pub(super) fn handshake_number(&self, config: &Config) -> verbs::Result<HandshakeNumber> {
+        if let Some(numbers) = self.numbers.get() {
+            return numbers.take();
+        }
+        let policy = match config.rdma_cm_reserved_qpn {
+            ReservedQpn::Yes => Reservation::Yes,
+            ReservedQpn::No => Reservation::No,
+            ReservedQpn::Try => Reservation::Try,
+        };
+        let numbers = HandshakeNumbers::new(&self.device, policy)?;
+        tracing::debug!(
+            device = self.name,
+            reserved = numbers.reserves(),
+            "handshake QP numbers"
+        );
+        self.numbers.get_or_init(|| numbers).take()
+    }
+}
+
+impl AsFd for Adapter {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.device.as_fd()
+    }
+}
+
+fn named<'a>(all: &'a [Device], name: &str, config: &Config) -> Result<&'a Device> {
+    let found = all.iter().find(|d| d.name().eq_ignore_ascii_case(name));
+    found.ok_or_else(|| {
+        let names: Vec<_> = all.iter().map(Device::name).collect();
+        let advice = match verbs::availability() {
+            Err(why) if names.is_empty() => format!("this host has none: {why}"),
+            _ => format!("this host has {}", names.join(", ")),
+        };
+        config.refuse(
+            "devices",
+            format!("no RDMA device is named {name}; {advice}"),
+        )
+    })
+}
+
+fn check_interfaces(config: &Config) -> Result<()> {
+    if config.interfaces.is_empty() {
+        return Ok(());
+    }
+    // Unlike /sys/class/net, this always shows the caller's own network namespace.
+    let Ok(table) = fs::read_to_string("/proc/thread-self/net/dev") else {
+        return Ok(());
+    };
+    let rows = table.lines().filter_map(|row| row.split_once(':'));
+    let names: Vec<_> = rows.map(|(name, _)| name.trim()).collect();
+    let exists = |wanted: &&String| names.iter().any(|name| name.eq_ignore_ascii_case(wanted));
+    match config.interfaces.iter().find(|wanted| !exists(wanted)) {
+        None => Ok(()),
+        Some(name) => {
+            let names = names.join(", ");
+            let why = format!("no interface is named {name}; this host has {names}");
+            Err(config.refuse("interfaces", why))
+        }
+    }
+}

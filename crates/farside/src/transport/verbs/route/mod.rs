@@ -1,0 +1,150 @@
+//! Finds a verbs route to a peer, and proves it.
+//!
+//! Both sides list the addresses that their ports could send from. The client ranks the pairs, and
+//! the two try them in that order: RDMA-CM supplies the path if it can, and a transfer on temporary
+//! queue pairs decides. All of this blocks, and runs on a handshake thread.
+
+mod adapter;
+mod candidate;
+mod cm;
+mod conversation;
+mod negotiate;
+mod proof;
+mod rank;
+#[cfg(test)]
+mod tests;
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::Arc;
+
+use farside_verbs::{self as verbs, QueuePair};
+
+pub(crate) use adapter::{Adapter, Adapters};
+use candidate::{Candidate, Offer};
+pub(crate) use conversation::Talk;
+pub(crate) use negotiate::negotiate;
+
+use crate::{Config, Error, ErrorKind, Result};
+
+/// The local end of an RDMA connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Path {
+    /// The device's name, as in `mlx5_0`.
+    pub device: String,
+    /// The device's port, from 1.
+    pub port: u8,
+    /// The entry of the port's GID table that packets are sent from.
+    pub gid_index: u8,
+    /// That GID. On RoCE it is an IP address, with IPv4 mapped into IPv6.
+    pub gid: Ipv6Addr,
+    /// The most payload in one packet, in bytes.
+    pub mtu: u32,
+}
+
+/// A way to one peer that has carried data. It holds nothing of the kernel's but the adapter.
+#[derive(Clone, Debug)]
+pub(crate) struct Route {
+    pub(crate) adapter: Arc<Adapter>,
+    /// The most bytes in one request: the least of both ports.
+    pub(crate) max_message: usize,
+    pub(crate) peer_has_atomics: bool,
+    /// The [`Adapter::index`] of the peer's end.
+    pub(crate) peer_adapter: usize,
+    gid: verbs::Gid,
+    path: verbs::Path,
+}
+
+/// Why verbs is passed over for a peer.
+#[derive(Clone, Debug)]
+pub(crate) struct Unusable {
+    pub(crate) reason: String,
+    /// Whether this side has an active port, so that its user probably expects RDMA.
+    pub(crate) had_active_port: bool,
+}
+
+impl Route {
+    fn new(adapter: &Arc<Adapter>, ends: [&Candidate; 2], mut path: verbs::Path) -> Self {
+        let [local, remote] = ends;
+        path.initiator_depth = remote.address.responder_depth;
+        path.responder_depth = local.address.responder_depth;
+        // A packet is sent again after about a second, six times. That outlasts congestion and a
+        // stalled host. Seven would be endless on Soft-RoCE, and hang if only RDMA traffic is cut.
+        (path.ack_timeout, path.retries) = (18, 6);
+        // A missing receive is waited for without end, in steps of 0.64 ms.
+        (path.rnr_retries, path.rnr_timer) = (7, 12);
+        Self {
+            adapter: adapter.clone(),
+            max_message: local.max_message.min(remote.max_message) as usize,
+            peer_has_atomics: remote.has_atomics,
+            peer_adapter: remote.adapter.into(),
+            gid: local.address.gid,
+            path,
+        }
+    }
+
+    /// A route from an adapter to itself. It is not proved, because it never leaves the adapter.
+    pub(crate) fn loopback(adapter: &Arc<Adapter>, config: &Config) -> Result<Self> {
+        let offer = Offer::gather(std::slice::from_ref(adapter), config, None);
+        let unusable = |why: &str| {
+            let text = format!("cannot connect {} to itself: {why}", adapter.name);
+            Error::new(ErrorKind::Unreachable, text)
+        };
+        let end = offer.candidates.first();
+        let end = end.ok_or_else(|| unusable(&offer.lacks.join("; ")))?;
+        if !end.allowed {
+            return Err(config.refuse("gid_index", format!("try {end}")));
+        }
+        let path = verbs::Path::between(&end.address, &end.address);
+        let path = path.and_then(|path| offer.marks.apply(adapter, path));
+        Ok(Self::new(adapter, [end, end], path.map_err(from_verbs)?))
+    }
+
+    pub(crate) fn path(&self) -> Path {
+        Path {
+            device: self.adapter.name.clone(),
+            port: self.path.port,
+            gid_index: self.path.gid_index,
+            gid: self.gid.0.into(),
+            mtu: self.path.mtu.bytes().unwrap_or(0),
+        }
+    }
+
+    /// The port to build a queue pair on.
+    pub(crate) fn port(&self) -> u8 {
+        self.path.port
+    }
+
+    /// Makes a fresh queue pair ready to send to the peer's.
+    pub(crate) fn connect(
+        &self,
+        pair: &QueuePair,
+        local_psn: u32,
+        remote_qpn: u32,
+        remote_psn: u32,
+    ) -> Result<()> {
+        let connected = pair.connect(&self.path, local_psn, remote_qpn, remote_psn);
+        connected.map_err(from_verbs)
+    }
+}
+
+impl std::fmt::Display for Path {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (device, port, index, mtu) = (&self.device, self.port, self.gid_index, self.mtu);
+        let gid: IpAddr = self.gid.to_canonical();
+        write!(f, "{device}:{port}, GID {index} ({gid}), MTU {mtu}")
+    }
+}
+
+/// The library's error for one of the verbs crate's.
+pub(crate) fn from_verbs(error: verbs::Error) -> Error {
+    let kind = match error.kind() {
+        verbs::ErrorKind::LimitExceeded => ErrorKind::LimitExceeded,
+        verbs::ErrorKind::Unsupported => ErrorKind::Unsupported,
+        verbs::ErrorKind::Unreachable => ErrorKind::Unreachable,
+        verbs::ErrorKind::TimedOut => ErrorKind::TimedOut,
+        verbs::ErrorKind::Forked => ErrorKind::Forked,
+        _ => ErrorKind::System,
+    };
+    Error::new(kind, error.to_string())
+}

@@ -1,0 +1,209 @@
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use farside_verbs::{Gid, GidType, PortAddress, Work};
+
+use super::*;
+
+fn candidate(adapter: u16, ip: &str, kind: GidType) -> Candidate {
+    let ip: IpAddr = ip.parse().unwrap();
+    let mut address = PortAddress::from_bytes(&[1; PortAddress::LEN]);
+    address.gid = Gid::from(ip);
+    let prefix = if ip.is_ipv4() { 24 } else { 64 };
+    Candidate {
+        adapter,
+        device: format!("mlx5_{adapter}"),
+        address,
+        kind,
+        ip: (kind != GidType::INFINIBAND).then_some((ip, prefix)),
+        max_message: 1 << 30,
+        gbps: 100,
+        has_atomics: true,
+        preference: 0,
+        carries_tcp: false,
+        allowed: true,
+    }
+}
+
+/// One port's table as an adapter fills it: each address under RoCE v1, and then under v2.
+fn table(adapter: u16, ips: &[&str]) -> Vec<Candidate> {
+    let both = |ip: &&str| [GidType::ROCE_V1, GidType::ROCE_V2].map(|k| candidate(adapter, ip, k));
+    ips.iter().flat_map(both).collect()
+}
+
+fn order(clients: &[Candidate], servers: &[Candidate], source: Option<&str>) -> Vec<String> {
+    let pairs = rank::pairs(clients, servers, |_| source?.parse().ok());
+    let show = |[c, s]: rank::Pair| {
+        let (from, to) = (clients[c].address.gid.ip(), servers[s].address.gid.ip());
+        format!("{from} {to} {}", clients[c].kind)
+    };
+    pairs.into_iter().map(show).collect()
+}
+
+#[test]
+fn roce_v2_in_the_peers_subnet_comes_first_and_link_local_last() {
+    let clients = table(0, &["fe80::1", "192.0.2.1", "203.0.113.1", "2001:db8::1"]);
+    let order = order(&clients, &table(0, &["fe80::2", "203.0.113.2"]), None);
+    let expected = [
+        "203.0.113.1 203.0.113.2 RoCE v2",
+        "203.0.113.1 203.0.113.2 RoCE v1",
+        "192.0.2.1 203.0.113.2 RoCE v2",
+        "192.0.2.1 203.0.113.2 RoCE v1",
+        "fe80::1 fe80::2 RoCE v2",
+        "fe80::1 fe80::2 RoCE v1",
+    ];
+    assert_eq!(order, expected);
+}
+
+#[test]
+fn across_a_router_the_routing_table_picks_the_source() {
+    let clients = [table(0, &["203.0.112.1"]), table(1, &["192.0.2.1"])].concat();
+    let order = order(&clients, &table(0, &["203.0.113.2"]), Some("192.0.2.1"));
+    assert_eq!(order[0], "192.0.2.1 203.0.113.2 RoCE v2");
+}
+
+#[test]
+fn the_users_order_beats_infiniband_which_beats_the_tcp_route() {
+    let host = |n: u8| {
+        let mut ends = vec![
+            candidate(0, &format!("192.0.2.{n}"), GidType::ROCE_V2),
+            candidate(1, &format!("203.0.113.{n}"), GidType::ROCE_V2),
+            candidate(2, &format!("fe80::{n}"), GidType::INFINIBAND),
+        ];
+        ends[1].carries_tcp = true;
+        ends
+    };
+    let (mut clients, servers) = (host(1), host(2));
+    let first = [
+        "fe80::1 fe80::2 InfiniBand",
+        "203.0.113.1 203.0.113.2 RoCE v2",
+    ];
+    assert_eq!(order(&clients, &servers, None)[..2], first);
+    (clients[1].preference, clients[2].preference) = (1, 2);
+    assert_eq!(
+        order(&clients, &servers, None)[0],
+        "192.0.2.1 192.0.2.2 RoCE v2"
+    );
+}
+
+#[test]
+fn the_largest_offer_fits_a_message_and_no_part_of_one_causes_a_panic() {
+    let mut longest = candidate(7, "2001:db8::1", GidType::ROCE_V2);
+    longest.device = "x".repeat(24);
+    let offer = Offer {
+        candidates: vec![longest; 40],
+        lacks: vec!["y".repeat(600)],
+        ..Offer::default()
+    };
+    let bytes = offer.encode();
+    assert!(bytes.len() < 4096, "{}", bytes.len());
+    assert_eq!(Offer::decode(&bytes).as_ref(), Some(&offer));
+    for len in 0..bytes.len() {
+        assert_ne!(Offer::decode(&bytes[..len]).as_ref(), Some(&offer));
+    }
+}
+
+struct Line(Sender<Vec<u8>>, Receiver<Vec<u8>>);
+
+impl Talk for Line {
+    fn send(&mut self, message: &[u8]) -> Result<()> {
+        let _ = self.0.send(message.to_vec());
+        Ok(())
+    }
+
+    fn recv(&mut self) -> Result<Vec<u8>> {
+        let message = self.1.recv_timeout(Duration::from_secs(60));
+        message.map_err(|cause| Error::new(ErrorKind::PeerLost, cause.to_string()))
+    }
+}
+
+/// The client's verdict, then the server's.
+fn both(sides: [(&Adapters, &Config); 2]) -> [Result<Result<Route, Unusable>>; 2] {
+    let ((to_server, from_client), (to_client, from_server)) = (channel(), channel());
+    let side = |is_client: bool, mut line: Line| {
+        let (adapters, config) = sides[usize::from(!is_client)];
+        let address = "127.0.0.1:1".parse().unwrap();
+        let deadline = Instant::now() + Duration::from_secs(60);
+        negotiate(
+            adapters, config, is_client, &mut line, address, address, deadline,
+        )
+    };
+    thread::scope(|scope| {
+        let server = scope.spawn(|| side(false, Line(to_client, from_client)));
+        [
+            side(true, Line(to_server, from_server)),
+            server.join().unwrap(),
+        ]
+    })
+}
+
+#[test]
+fn both_sides_hear_of_one_sides_wrong_setting() {
+    let (adapters, right, mut wrong) = (Adapters::new(), Config::default(), Config::default());
+    wrong.set("devices", "nonexistent0").unwrap();
+    let errors = both([(&adapters, &right), (&adapters, &wrong)]).map(Result::unwrap_err);
+    let kinds = errors.each_ref().map(Error::kind);
+    assert_eq!(kinds, [ErrorKind::Unreachable, ErrorKind::InvalidSetting]);
+    assert!(
+        errors
+            .iter()
+            .all(|e| e.to_string().contains("nonexistent0"))
+    );
+}
+
+#[test]
+fn an_interface_is_matched_by_its_whole_name() {
+    let mut config = Config::default();
+    config.set("interfaces", "lo").unwrap();
+    Adapters::check(&config).unwrap();
+    config.set("interfaces", "l").unwrap();
+    let error = Adapters::check(&config).unwrap_err().to_string();
+    let (_, listed) = error
+        .split_once("no interface is named l; this host has")
+        .unwrap();
+    assert!(listed.contains(" lo"), "{error}");
+}
+
+fn carry_a_message(routes: [&Route; 2]) {
+    let [(sender, _), (receiver, completions)] = routes.map(|route| {
+        let completions = route.adapter.device.completion_queue(128).unwrap();
+        let builder = route.adapter.domain.queue_pair(&completions);
+        (builder.port(route.port()).build().unwrap(), completions)
+    });
+    routes[0].connect(&sender, 1, receiver.number(), 2).unwrap();
+    routes[1].connect(&receiver, 2, sender.number(), 1).unwrap();
+    let mut message = sender.domain().buffer(5).unwrap();
+    message.copy_from_slice(b"hello");
+    receiver
+        .post_receive(0, receiver.domain().buffer(5).unwrap())
+        .unwrap();
+    sender.post(Work::send(message)).unwrap();
+    assert_eq!(
+        completions.wait(Duration::from_secs(30)).unwrap().bytes(),
+        b"hello"
+    );
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn concurrent_handshakes_give_working_routes_and_keep_no_descriptor() {
+    let (client, server, config) = (Adapters::new(), Adapters::new(), Config::default());
+    let connect = || {
+        let routes = both([(&client, &config), (&server, &config)]).map(|r| r.unwrap().unwrap());
+        carry_a_message(routes.each_ref());
+        routes
+    };
+    let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    let first = connect();
+    let before = descriptors();
+    let kept = thread::scope(|scope| {
+        let threads = [(); 16].map(|()| scope.spawn(|| [(); 3].map(|()| connect())));
+        threads.map(|thread| thread.join().unwrap())
+    });
+    assert_eq!(descriptors(), before);
+    assert_eq!(kept[0][0][0].path(), first[0].path());
+
+    let own = Route::loopback(&first[0].adapter, &config).unwrap();
+    carry_a_message([&own, &own]);
+}
