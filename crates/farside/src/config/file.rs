@@ -26,17 +26,18 @@ impl Config {
             self.refuse("config", format!("{cause} (name a TOML file, or unset it)"))
         })?;
         let text = decode(&bytes);
-        let origin = |offset: usize| Origin::File {
+        let line_of = |offset| 1 + text.bytes().take(offset).filter(|&b| b == b'\n').count();
+        let origin = |offset| Origin::File {
             path: path.to_owned(),
-            line: 1 + text.bytes().take(offset).filter(|&b| b == b'\n').count(),
+            line: line_of(offset),
         };
         // The parser's own display quotes the line, which may hold the secret.
         let table = DeTable::parse(&text).map_err(|error| {
-            let place = origin(error.span().map_or(0, |span| span.start)).place();
-            let (cause, form) = (error.message(), r#"connect_timeout = "10s""#);
-            invalid(format!(
-                "cannot read the TOML {place}: {cause} (write each setting once, as in {form})"
-            ))
+            let offset = error.span().map_or(0, |span| span.start);
+            let (place, cause) = (origin(offset).place(), error.message());
+            let line = text.lines().nth(line_of(offset) - 1);
+            let remedy = syntax_remedy(line.unwrap_or_default());
+            invalid(format!("cannot read the TOML {place}: {cause} ({remedy})"))
         })?;
         let mut entries = Vec::new();
         flatten("", table.get_ref(), &mut entries);
@@ -93,6 +94,17 @@ fn decode(bytes: &[u8]) -> String {
         [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest).into_owned(),
     };
     text.replace("\r\n", "\n").replace('\r', "\n")
+}
+
+/// Text pasted from a web page or a chat has characters that look right, and are not.
+fn syntax_remedy(line: &str) -> &'static str {
+    if line.contains(|c: char| c.is_whitespace() && !c.is_ascii()) {
+        "the line has a no-break space; type an ordinary one"
+    } else if line.contains(['“', '”', '‘', '’']) {
+        "the line has curly quotes; type straight ones"
+    } else {
+        r#"write each setting once, as in connect_timeout = "10s""#
+    }
 }
 
 /// Joins a table's name to its keys, so that `timeout` under `[rdma_cm]` is `rdma_cm_timeout`.

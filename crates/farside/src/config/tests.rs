@@ -168,6 +168,8 @@ fn a_bad_file_is_refused_with_the_line() {
         ("\n\npeer_timeout = 30s", ["line 3", "TOML"]),
         ("pkey = 1\nPKEY = 2", ["line 1", "line 2"]),
         ("pkey = 'new'\nversion = 2", ["line 2", "upgrade"]),
+        ("\npkey\u{a0}= 1", ["line 2", "no-break space"]),
+        ("log = “warn”", ["line 1", "curly quotes"]),
         ("transports = []", ["line 1", "shm, verbs and tcp"]),
         ("config = 'other'", ["line 1", "environment"]),
     ] {
