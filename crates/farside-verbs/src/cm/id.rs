@@ -209,7 +209,11 @@ impl Id {
             peer: Address::read(id.destination),
             local_gid: Gid(id.sgid.0),
             peer_gid: Gid(id.dgid.0),
-            pkey: u16::from_be(id.pkey),
+            // RoCE has only the default partition, and the kernel may leave it out.
+            pkey: match u16::from_be(id.pkey) {
+                0 => 0xffff,
+                pkey => pkey,
+            },
         })
     }
 

@@ -7,6 +7,8 @@ mod declare;
 
 mod cm;
 mod constants;
+#[cfg(test)]
+mod headers;
 mod loader;
 mod verbs;
 
