@@ -1,6 +1,7 @@
 //! The `farside` program. Each command has a module, with its `Args` and its `run`.
 
 mod config;
+mod devices;
 mod failure;
 mod launch;
 mod log;
@@ -25,6 +26,8 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// List the RDMA devices, with their limits, ports and GIDs
+    Devices(devices::Args),
     /// Show every setting, its value and where the value came from
     Config(config::Args),
     /// Start the ranks of a job on this machine
@@ -46,6 +49,7 @@ fn main() -> ExitCode {
         log::start();
     }
     let outcome = match command {
+        Command::Devices(args) => devices::run(&args),
         Command::Config(args) => config::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Completions(args) => manual::completions(&args),

@@ -130,3 +130,19 @@ pub fn eventually(mut holds: impl FnMut() -> bool) {
         std::thread::sleep(Duration::from_millis(10));
     }
 }
+
+/// The program, on these devices of `tools/stand-in`.
+pub fn on_stand_in(devices: &str, args: &[&str]) -> Command {
+    let folder = shell("../../tools/stand-in/run --folder");
+    let mut command = farside(args);
+    command.env("LD_LIBRARY_PATH", folder.trim());
+    command.env("STAND_IN_DEVICES", devices);
+    command
+}
+
+/// Runs a shell command, which must succeed, and gives its output.
+#[track_caller]
+pub fn shell(command: &str) -> String {
+    let outcome = Outcome::of(Command::new("sh").args(["-ec", command]));
+    outcome.expect(0, &[]).stdout
+}
