@@ -57,9 +57,7 @@ fn print_table(settings: &[Setting]) -> Result {
             Origin::Default => Style::new(),
             _ => Style::new().bold(),
         };
-        output::line(format!(
-            "{style}{name:names$}  {value:values$}  {origin}{style:#}"
-        ))?;
+        output::line(format!("{style}{name:names$}  {value:values$}  {origin}{style:#}"))?;
     }
     output::line("\n\"farside config NAME\" explains a setting.")
 }

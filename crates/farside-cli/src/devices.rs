@@ -136,10 +136,7 @@ fn print_device(device: &Device, Details { limits, ports }: &Details) -> Result 
 fn print_port((port, gids): &(Port, Vec<GidEntry>)) -> Result {
     let rate = match port.rate_gbps() {
         Some(rate) => format!("{rate} Gb/s"),
-        None => format!(
-            "rate unknown (width {}, speed {})",
-            port.width_code, port.speed_code
-        ),
+        None => format!("rate unknown (width {}, speed {})", port.width_code, port.speed_code),
     };
     let lid = match port.lid {
         0 => String::new(),

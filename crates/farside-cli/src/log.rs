@@ -19,10 +19,7 @@ pub fn start() {
     let (first, handle) = reload::Layer::new(first);
     let format = fmt::layer().with_writer(io::stderr);
     let format = format.log_internal_errors(false);
-    tracing_subscriber::registry()
-        .with(first)
-        .with(format)
-        .init();
+    tracing_subscriber::registry().with(first).with(format).init();
 
     // A bad setting is reported by the command that needs it.
     if let Some(last) = farside::Config::from_env().ok().as_ref().and_then(filter) {

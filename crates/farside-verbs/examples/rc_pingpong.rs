@@ -66,8 +66,7 @@ pub fn serve(device: &str, mut socket: TcpStream, rounds: u32) -> Result {
     link.introduce(&mut socket)?;
     socket.read_exact(&mut [0; b"done\0".len()])?;
 
-    link.pair
-        .post_receive(0, link.pair.domain().buffer(SIZE)?)?;
+    link.pair.post_receive(0, link.pair.domain().buffer(SIZE)?)?;
     for _ in 0..rounds {
         let message = next(&link.received)?;
         link.pair.post_receive(0, link.send(message)?)?;
@@ -90,25 +89,14 @@ impl Link {
         let domain = context.protection_domain()?;
         let sent = context.completion_channel()?.completion_queue(1)?;
         let received = context.completion_channel()?.completion_queue(2)?;
-        let pair = domain
-            .queue_pair(&sent)
-            .receive_completions(&received)
-            .build()?;
+        let pair = domain.queue_pair(&sent).receive_completions(&received).build()?;
         pair.post_receive(0, domain.buffer(SIZE)?)?;
-        Ok(Self {
-            pair,
-            sent,
-            received,
-            address,
-        })
+        Ok(Self { pair, sent, received, address })
     }
 
     fn introduce(&self, socket: &mut TcpStream) -> Result {
         let (lid, gid) = (self.address.lid, u128::from_be_bytes(self.address.gid.0));
-        let words = format!(
-            "{lid:04x}:{:06x}:{PSN:06x}:{gid:032x}\0",
-            self.pair.number()
-        );
+        let words = format!("{lid:04x}:{:06x}:{PSN:06x}:{gid:032x}\0", self.pair.number());
         Ok(socket.write_all(words.as_bytes())?)
     }
 
@@ -124,9 +112,7 @@ impl Link {
         let mut peer = self.address;
         (peer.lid, peer.gid, peer.mtu) = (lid.try_into()?, Gid(gid.to_be_bytes()), MTU);
         let path = Path::between(&self.address, &peer)?;
-        Ok(self
-            .pair
-            .connect(&path, PSN, number.try_into()?, psn.try_into()?)?)
+        Ok(self.pair.connect(&path, PSN, number.try_into()?, psn.try_into()?)?)
     }
 
     fn send(&self, message: Buffer) -> Result<Buffer> {

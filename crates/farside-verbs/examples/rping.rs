@@ -99,11 +99,7 @@ impl Link {
         let builder = domain.queue_pair(&sent).receive_completions(&received);
         let pair = builder.build()?;
         pair.post_receive(0, domain.buffer(MESSAGE)?)?;
-        Ok(Self {
-            pair,
-            sent,
-            received,
-        })
+        Ok(Self { pair, sent, received })
     }
 
     fn run(&self, work: Work) -> Result<Completion> {

@@ -61,14 +61,7 @@ impl CompletionQueue {
             context.error(attempt, errno)
         })?;
         let (ledger, context) = (Ledger::default(), context.clone());
-        Ok(Self(Arc::new(Inner {
-            raw,
-            poll,
-            notify,
-            ledger,
-            channel,
-            context,
-        })))
+        Ok(Self(Arc::new(Inner { raw, poll, notify, ledger, channel, context })))
     }
 
     /// The context that it was made from.

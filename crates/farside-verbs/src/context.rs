@@ -84,21 +84,13 @@ impl Context {
         device: Device,
     ) -> Result<Self> {
         let creator = Creator::current();
-        let opened = Opened {
-            verbs,
-            raw,
-            creator,
-        };
+        let opened = Opened { verbs, raw, creator };
         let mut raw = sys::ibv_device_attr::default();
         // SAFETY: the context is open, and `raw` is writable.
         sys::check(unsafe { (verbs.ibv_query_device)(opened.raw.as_ptr(), &raw mut raw) })
             .map_err(|errno| Error::os(format_args!("query {}", device.name()), errno))?;
         let attributes = DeviceAttributes::from_raw(&raw);
-        let context = Self(Arc::new(Inner {
-            opened,
-            device,
-            attributes,
-        }));
+        let context = Self(Arc::new(Inner { opened, device, attributes }));
         wait::make_nonblocking(context.as_fd())?;
         Ok(context)
     }
@@ -134,10 +126,7 @@ impl Context {
     pub(crate) fn operation<F>(&self, pick: fn(&sys::ibv_context_ops) -> Option<F>) -> Result<F> {
         // SAFETY: the context is open, and its table is not changed after that.
         pick(unsafe { &(*self.raw()).ops }).ok_or_else(|| {
-            let text = format!(
-                "cannot use {}: its provider lacks a basic call",
-                self.name()
-            );
+            let text = format!("cannot use {}: its provider lacks a basic call", self.name());
             Error::new(ErrorKind::Unsupported, text)
         })
     }

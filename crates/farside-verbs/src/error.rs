@@ -77,10 +77,9 @@ impl Error {
     #[cold]
     pub(crate) fn os(attempt: impl fmt::Display, errno: i32) -> Self {
         let (kind, remedy) = match errno {
-            libc::EMFILE | libc::ENFILE => (
-                ErrorKind::LimitExceeded,
-                " (raise the descriptor limit with \"ulimit -n\")",
-            ),
+            libc::EMFILE | libc::ENFILE => {
+                (ErrorKind::LimitExceeded, " (raise the descriptor limit with \"ulimit -n\")")
+            }
             libc::ENOMEM => (
                 ErrorKind::LimitExceeded,
                 " (ask for less, or raise the locked-memory limit with \"ulimit -l\")",
@@ -90,10 +89,9 @@ impl Error {
             libc::EINVAL => (ErrorKind::InvalidInput, ""),
             libc::ETIMEDOUT => (ErrorKind::TimedOut, ""),
             libc::ENETUNREACH | libc::EHOSTUNREACH => (ErrorKind::Unreachable, ""),
-            libc::EADDRINUSE => (
-                ErrorKind::System,
-                " (choose another port, or port 0 for any free one)",
-            ),
+            libc::EADDRINUSE => {
+                (ErrorKind::System, " (choose another port, or port 0 for any free one)")
+            }
             libc::EIO => (ErrorKind::System, " (the device may have been removed)"),
             _ => (ErrorKind::System, ""),
         };

@@ -32,12 +32,7 @@ impl Context {
             Err(errno) => return Err(self.error("read an event", errno)),
         }
         let kind = EventKind::from_code(raw.event_type);
-        let mut event = AsyncEvent {
-            kind,
-            port: None,
-            qp_number: None,
-            cq_id: None,
-        };
+        let mut event = AsyncEvent { kind, port: None, qp_number: None, cq_id: None };
         // SAFETY: the kind selects the union's member, and destroying the object that it names
         // blocks until the acknowledgement below.
         unsafe {

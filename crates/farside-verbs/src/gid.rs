@@ -98,11 +98,7 @@ impl Context {
         let found = all.iter().find(|entry| entry.index == index).cloned();
         found.ok_or_else(|| {
             let all: Vec<_> = all.iter().map(GidEntry::to_string).collect();
-            let all = if all.is_empty() {
-                "none".into()
-            } else {
-                all.join(", ")
-            };
+            let all = if all.is_empty() { "none".into() } else { all.join(", ") };
             let text = format!("{}:{port} has no GID {index} (it has {all})", self.name());
             Error::new(ErrorKind::NotFound, text)
         })
@@ -122,15 +118,11 @@ impl Context {
                 gid.ip().is_ipv6(),
             )
         };
-        self.gids(port)?
-            .into_iter()
-            .min_by_key(rank)
-            .ok_or_else(|| {
-                let name = self.name();
-                let text =
-                    format!("{name}:{port} has no GID (give its network interface an address)");
-                Error::new(ErrorKind::NotFound, text)
-            })
+        self.gids(port)?.into_iter().min_by_key(rank).ok_or_else(|| {
+            let name = self.name();
+            let text = format!("{name}:{port} has no GID (give its network interface an address)");
+            Error::new(ErrorKind::NotFound, text)
+        })
     }
 
     fn gids_at_once(&self, port: u8) -> Result<Option<Vec<GidEntry>>> {
@@ -182,12 +174,7 @@ impl Context {
                 _ => GidType::INFINIBAND,
             };
             let (gid, interface) = (Gid(gid.0), read("ndevs"));
-            Some(GidEntry {
-                index,
-                gid,
-                kind,
-                interface,
-            })
+            Some(GidEntry { index, gid, kind, interface })
         };
         (0..port.gid_table_len).filter_map(entry).collect()
     }

@@ -34,10 +34,7 @@ impl Context {
                 crate::PortState::DOWN => "check the cable, and that the interface is up",
                 _ => "check that a subnet manager is running",
             };
-            let text = format!(
-                "cannot use {name}:{port}: its state is {} ({remedy})",
-                found.state
-            );
+            let text = format!("cannot use {name}:{port}: its state is {} ({remedy})", found.state);
             return Err(Error::new(ErrorKind::Unavailable, text));
         }
         let entry = match gid_index {
@@ -86,17 +83,8 @@ impl PortAddress {
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote. Nonsense is refused later, on connecting.
     pub fn from_bytes(bytes: &[u8; Self::LEN]) -> Self {
-        let [
-            gid @ ..,
-            lid_high,
-            lid_low,
-            port,
-            link_layer,
-            gid_index,
-            needs_gid,
-            mtu,
-            depth,
-        ] = *bytes;
+        let [gid @ .., lid_high, lid_low, port, link_layer, gid_index, needs_gid, mtu, depth] =
+            *bytes;
         Self {
             port,
             link_layer: LinkLayer::from_code(link_layer),

@@ -131,13 +131,8 @@ impl Context {
                 return None;
             }
             let distance = offset_of!(verbs_context, _context);
-            let extended = self
-                .raw()
-                .wrapping_byte_sub(distance)
-                .cast::<verbs_context>();
-            let size = self
-                .raw()
-                .byte_sub(distance - offset_of!(verbs_context, _sz));
+            let extended = self.raw().wrapping_byte_sub(distance).cast::<verbs_context>();
+            let size = self.raw().byte_sub(distance - offset_of!(verbs_context, _sz));
             if *size.cast::<usize>() < size_of::<verbs_context>() {
                 return None;
             }

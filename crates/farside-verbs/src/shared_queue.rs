@@ -34,19 +34,14 @@ impl ProtectionDomain {
         let limit = context.attributes().max_srq_wr;
         context.check_size("receives in a shared queue", capacity, limit)?;
         let post = context.operation(|table| table.post_srq_recv)?;
-        let mut wanted = sys::ibv_srq_init_attr {
-            max_wr: capacity,
-            max_sge: 1,
-            ..Default::default()
-        };
+        let mut wanted =
+            sys::ibv_srq_init_attr { max_wr: capacity, max_sge: 1, ..Default::default() };
         // SAFETY: the domain is alive, and `wanted` is writable.
         let raw =
             sys::created(unsafe { (context.verbs().ibv_create_srq)(self.raw(), &raw mut wanted) })
                 .map_err(|errno| {
-                    context.error(
-                        format_args!("create a shared queue of {capacity} receives"),
-                        errno,
-                    )
+                    context
+                        .error(format_args!("create a shared queue of {capacity} receives"), errno)
                 })?;
         Ok(SharedReceiveQueue(Arc::new(Inner {
             raw,

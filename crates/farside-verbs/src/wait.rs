@@ -27,11 +27,7 @@ pub(crate) fn sleep(fd: BorrowedFd<'_>, deadline: Option<Instant>) -> Result<()>
         let left = deadline.saturating_duration_since(Instant::now());
         i32::try_from(left.as_micros().div_ceil(1000)).unwrap_or(i32::MAX)
     });
-    let mut watched = libc::pollfd {
-        fd: fd.as_raw_fd(),
-        events: libc::POLLIN,
-        revents: 0,
-    };
+    let mut watched = libc::pollfd { fd: fd.as_raw_fd(), events: libc::POLLIN, revents: 0 };
     // SAFETY: `watched` is one valid entry.
     if unsafe { libc::poll(&raw mut watched, 1, milliseconds) } >= 0 {
         return Ok(());

@@ -71,22 +71,18 @@ impl Error {
     pub(crate) fn system(attempt: impl fmt::Display, cause: impl Into<io::Error>) -> Self {
         let cause = cause.into();
         let (kind, remedy) = match cause.raw_os_error() {
-            Some(libc::EMFILE | libc::ENFILE) => (
-                ErrorKind::LimitExceeded,
-                " (raise the descriptor limit with \"ulimit -n\")",
-            ),
-            Some(libc::ENOMEM | libc::ENOSPC) => (
-                ErrorKind::LimitExceeded,
-                " (ask for less, or raise the memory limit)",
-            ),
-            Some(libc::EADDRINUSE) => (
-                ErrorKind::System,
-                " (choose another port, or port 0 for any free one)",
-            ),
-            Some(libc::EADDRNOTAVAIL) => (
-                ErrorKind::System,
-                " (use an address of this host; \"ip address\" lists them)",
-            ),
+            Some(libc::EMFILE | libc::ENFILE) => {
+                (ErrorKind::LimitExceeded, " (raise the descriptor limit with \"ulimit -n\")")
+            }
+            Some(libc::ENOMEM | libc::ENOSPC) => {
+                (ErrorKind::LimitExceeded, " (ask for less, or raise the memory limit)")
+            }
+            Some(libc::EADDRINUSE) => {
+                (ErrorKind::System, " (choose another port, or port 0 for any free one)")
+            }
+            Some(libc::EADDRNOTAVAIL) => {
+                (ErrorKind::System, " (use an address of this host; \"ip address\" lists them)")
+            }
             _ => (ErrorKind::System, ""),
         };
         Self::new(kind, format!("cannot {attempt}: {cause}{remedy}"))

@@ -1,12 +1,49 @@
-//! Moves data between processes over RDMA verbs, shared memory or TCP.
+//! Moves data between processes over RDMA verbs, shared memory or TCP, behind one safe API.
+//!
+//! - A [`Context`] holds settings and devices, and makes [`Region`]s: memory that peers may access.
+//! - A [`Worker`] listens and connects. Each [`Endpoint`] uses the best transport that works for its pair.
+//! - A region's [`Key`], unpacked on an endpoint, is a [`RemoteRegion`] to put to, get from and change atomically.
+//! - Endpoints also carry tagged and active messages.
+//! - A call that waits borrows its bytes. Its `start_` form owns them, and returns a [`Request`].
 
 mod address;
+mod commons;
 mod config;
+mod connect;
+mod context;
+mod endpoint;
+mod engine;
 mod error;
+mod lend;
+mod listener;
+mod memory;
+mod message;
+mod protocol;
+mod remote;
+mod request;
+mod service;
+mod sys;
 mod transport;
+mod watch;
+mod worker;
 
 pub use address::DEFAULT_PORT;
 pub use config::{Config, Origin, Setting, UnknownSetting, parse_duration, parse_size};
+pub use connect::{Incoming, PassedOver};
+pub use context::Context;
+pub use endpoint::{Endpoint, EndpointId};
+pub use engine::peer::Counters;
 pub use error::{Error, ErrorKind, Failed, Result};
+pub use listener::Listener;
+pub use memory::access::Access;
+pub use memory::atomic::{Atomic, Signal, Until, Word};
+pub use memory::buf::Buf;
+pub use memory::key::Key;
+pub use memory::local::{Foreign, Owned, Plain, Sink, Source};
+pub use memory::region::{Region, RegionBuilder, RegionRange};
+pub use message::{Envelope, Message, Received, Tag};
+pub use remote::{Piece, RemoteRegion};
+pub use request::{Outcome, Request};
 pub use transport::Transport;
 pub use transport::verbs::route::Path;
+pub use worker::{Keepable, Local, Mode, Shared, Worker};

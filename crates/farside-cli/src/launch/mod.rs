@@ -39,10 +39,7 @@ impl Job {
         supervisor.arg0("farside");
         supervisor.args(["supervise", &format!("--ranks={ranks}")]);
         let args = args.into_iter().map(|arg| arg.as_ref().to_owned());
-        Self {
-            supervisor,
-            program: [program.as_ref().into()].into_iter().chain(args).collect(),
-        }
+        Self { supervisor, program: [program.as_ref().into()].into_iter().chain(args).collect() }
     }
 
     /// Gives every rank a variable.

@@ -86,17 +86,10 @@ pub fn run(args: &Args) -> Result {
 
 impl Supervisor {
     fn start(&mut self, args: &Args) -> Result<Relay> {
-        let places = if args.no_pin {
-            Vec::new()
-        } else {
-            pin::places(args.ranks)
-        };
+        let places = if args.no_pin { Vec::new() } else { pin::places(args.ranks) };
         // Each rank takes two descriptors here. The ranks get the limit that the user had.
         let descriptors = getrlimit(Resource::Nofile);
-        let raised = Rlimit {
-            current: descriptors.maximum,
-            ..descriptors
-        };
+        let raised = Rlimit { current: descriptors.maximum, ..descriptors };
         let _ = setrlimit(Resource::Nofile, raised);
 
         let mut relay = Relay::default();
@@ -130,9 +123,7 @@ impl Supervisor {
     /// Returns when no process of the job is left.
     fn watch(&mut self, signals: &Signals, grace: Duration) -> Result {
         while self.reap() {
-            let ending_for = self
-                .ending
-                .and_then(|t| Instant::now().checked_duration_since(t));
+            let ending_for = self.ending.and_then(|t| Instant::now().checked_duration_since(t));
             match ending_for {
                 Some(time) if time >= grace => {
                     self.kill(grace);
@@ -231,8 +222,6 @@ fn not_started(args: &Args, rank: usize, cause: &io::Error) -> Failure {
             Failure::Usage(text("give its path, as in ./program, or put it on PATH"))
         }
         Some(libc::EACCES | libc::ENOEXEC) => Failure::Usage(text("name an executable file")),
-        _ => Failure::Failed(text(
-            "start fewer ranks, or raise the limits in \"ulimit -a\"",
-        )),
+        _ => Failure::Failed(text("start fewer ranks, or raise the limits in \"ulimit -a\"")),
     }
 }

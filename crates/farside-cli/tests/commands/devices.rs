@@ -7,38 +7,21 @@ use crate::program::{Outcome, farside, on_stand_in, shell};
 #[test]
 fn a_list_is_empty_only_with_a_reason_and_a_wrong_name_exits_with_2() {
     let outcome = Outcome::of(&mut farside(&["devices", "--json"])).expect(0, &[]);
-    assert_eq!(
-        outcome.rows().is_empty(),
-        outcome.stderr.contains("no RDMA devices: ")
-    );
-    assert_eq!(
-        Outcome::of(&mut farside(&["devices", "none0"])).status,
-        Some(2)
-    );
+    assert_eq!(outcome.rows().is_empty(), outcome.stderr.contains("no RDMA devices: "));
+    assert_eq!(Outcome::of(&mut farside(&["devices", "none0"])).status, Some(2));
 }
 
 /// What `ibv_devinfo -v` says of a device with one port, in the form of `farside devices --json`.
 fn devinfo(name: &str) -> Value {
     let report = shell(&format!("ibv_devinfo -v -d {name}"));
-    let fields = || {
-        report
-            .lines()
-            .filter_map(|line| line.trim().split_once(":\t"))
-    };
+    let fields = || report.lines().filter_map(|line| line.trim().split_once(":\t"));
     let text = |key| fields().find(|field| field.0 == key).unwrap().1.trim();
     let word = |key| text(key).split([' ', 'X']).next().unwrap();
     let number = |key| match word(key).strip_prefix("0x") {
         Some(hex) => u64::from_str_radix(hex, 16).unwrap(),
         None => word(key).parse().unwrap(),
     };
-    let code = |key| {
-        text(key)
-            .rsplit(['(', ')'])
-            .nth(1)
-            .unwrap()
-            .parse::<u32>()
-            .unwrap()
-    };
+    let code = |key| text(key).rsplit(['(', ')']).nth(1).unwrap().parse::<u32>().unwrap();
     let float = |key| word(key).parse::<f64>().unwrap();
     let sysfs = |file: &str| shell(&format!("cat /sys/class/infiniband/{name}/{file}"));
     let gids = fields().filter_map(|(key, value)| {
@@ -53,10 +36,7 @@ fn devinfo(name: &str) -> Value {
             "address": gid.to_canonical().to_string(),
         }))
     });
-    assert_eq!(
-        (number("phys_port_cnt"), sysfs("node_type").trim()),
-        (1, "1: CA")
-    );
+    assert_eq!((number("phys_port_cnt"), sysfs("node_type").trim()), (1, "1: CA"));
     json!({
         "name": text("hca_id"),
         "guid": text("node_guid"),
@@ -107,14 +87,9 @@ fn stand_in_devices_that_are_closed_or_strange_hide_no_other() {
     assert!(text("denied0", "error").contains("/dev/infiniband"));
     assert!(text("iwarp0", "unsupported").contains("iWARP"));
     assert_eq!(outcome.row("name", "roce0")["ports"][0]["rate_gbps"], 100.0);
-    assert_eq!(
-        outcome.row("name", "future0")["ports"][0]["rate_gbps"],
-        Value::Null
-    );
+    assert_eq!(outcome.row("name", "future0")["ports"][0]["rate_gbps"], Value::Null);
 
-    let table = Outcome::of(&mut on_stand_in(devices, &["devices"]))
-        .expect(0, &[])
-        .stdout;
+    let table = Outcome::of(&mut on_stand_in(devices, &["devices"])).expect(0, &[]).stdout;
     for part in [
         "future0: unknown (42)",
         "active, unknown (9), LID 263, rate unknown (width 64, speed 3)",

@@ -21,12 +21,7 @@ fn bash_completes_commands_and_options() {
 #[test]
 fn the_man_page_has_the_commands_their_options_and_the_settings() {
     let page = Outcome::of(&mut farside(&["man"])).expect(0, &[]).stdout;
-    for part in [
-        ".TH farside 1",
-        ".SH FARSIDE RUN",
-        r"\-\-grace",
-        "FARSIDE_PKEY",
-    ] {
+    for part in [".TH farside 1", ".SH FARSIDE RUN", r"\-\-grace", "FARSIDE_PKEY"] {
         assert!(page.contains(part), "no {part} in {page}");
     }
     assert!(!page.contains("supervise"));

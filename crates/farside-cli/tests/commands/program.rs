@@ -107,11 +107,7 @@ impl Background {
         let pipe = self.child.stderr.as_mut().unwrap();
         pipe.read_to_string(&mut stderr).unwrap();
         let status = self.child.wait().unwrap().code();
-        Outcome {
-            status,
-            stdout,
-            stderr,
-        }
+        Outcome { status, stdout, stderr }
     }
 }
 

@@ -126,11 +126,7 @@ fn nothing_outlives_a_killed_launcher_or_supervisor() {
         let pids: Vec<_> = pids.split(' ').collect();
         assert!(pids.iter().all(|pid| state(pid).is_some()));
         let supervisor = Pid::from_raw(pids[0].parse().unwrap()).unwrap();
-        let victim = if kill_supervisor {
-            supervisor
-        } else {
-            launcher.pid()
-        };
+        let victim = if kill_supervisor { supervisor } else { launcher.pid() };
         kill_process(victim, Signal::KILL).unwrap();
         eventually(|| pids.iter().all(|pid| state(pid).is_none()));
         assert_ne!(launcher.finish().status, Some(0));
@@ -140,10 +136,7 @@ fn nothing_outlives_a_killed_launcher_or_supervisor() {
 #[test]
 fn what_ranks_leave_running_ends_with_the_job() {
     let outcome = Outcome::of(&mut job("2", "setsid sleep 1000 & echo $!")).expect(0, &[]);
-    assert_eq!(
-        outcome.stdout.lines().map(state).collect::<Vec<_>>(),
-        [None; 2]
-    );
+    assert_eq!(outcome.stdout.lines().map(state).collect::<Vec<_>>(), [None; 2]);
 }
 
 #[test]

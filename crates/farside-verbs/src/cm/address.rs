@@ -18,9 +18,7 @@ impl Address {
                 raw.v4 = libc::sockaddr_in {
                     sin_family: libc::AF_INET as _,
                     sin_port: address.port().to_be(),
-                    sin_addr: libc::in_addr {
-                        s_addr: address.ip().to_bits().to_be(),
-                    },
+                    sin_addr: libc::in_addr { s_addr: address.ip().to_bits().to_be() },
                     sin_zero: [0; 8],
                 };
             }
@@ -29,9 +27,7 @@ impl Address {
                     sin6_family: libc::AF_INET6 as _,
                     sin6_port: address.port().to_be(),
                     sin6_flowinfo: address.flowinfo(),
-                    sin6_addr: libc::in6_addr {
-                        s6_addr: address.ip().octets(),
-                    },
+                    sin6_addr: libc::in6_addr { s6_addr: address.ip().octets() },
                     sin6_scope_id: address.scope_id(),
                 };
             }

@@ -62,12 +62,7 @@ impl Carrier {
         let pair = pair.upgrade().map(QueuePair).ok_or_else(|| {
             Error::invalid("cannot finish connecting: the queue pair has been dropped")
         })?;
-        pair.connect(
-            &agreed.path,
-            agreed.local_psn,
-            agreed.remote_number,
-            agreed.remote_psn,
-        )
+        pair.connect(&agreed.path, agreed.local_psn, agreed.remote_number, agreed.remote_psn)
     }
 
     pub(super) fn stop(&self) {

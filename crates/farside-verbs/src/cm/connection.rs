@@ -79,16 +79,8 @@ impl Connection {
         }
         let mut id = Id::new()?;
         for (name, option, value) in [
-            (
-                "traffic class",
-                sys::RDMA_OPTION_ID_TOS,
-                options.traffic_class,
-            ),
-            (
-                "ACK timeout",
-                sys::RDMA_OPTION_ID_ACK_TIMEOUT,
-                options.ack_timeout,
-            ),
+            ("traffic class", sys::RDMA_OPTION_ID_TOS, options.traffic_class),
+            ("ACK timeout", sys::RDMA_OPTION_ID_ACK_TIMEOUT, options.ack_timeout),
         ] {
             if let Some(value) = value {
                 id.set_option(option, value)
@@ -165,12 +157,8 @@ impl Connection {
 
     /// The path to the peer, for further queue pairs. It fails until the listener has accepted.
     pub fn path(&self) -> Result<Path> {
-        let early = || {
-            Error::invalid(format!(
-                "the path to {} is known once it accepts",
-                self.peer
-            ))
-        };
+        let early =
+            || Error::invalid(format!("the path to {} is known once it accepts", self.peer));
         self.path.ok_or_else(early)
     }
 
@@ -206,10 +194,7 @@ impl Connection {
             if event.is_some() || wait::has_passed(deadline) {
                 return Ok(event);
             }
-            wait::sleep(
-                self.as_fd(),
-                deadline.into_iter().chain(self.deadline).min(),
-            )?;
+            wait::sleep(self.as_fd(), deadline.into_iter().chain(self.deadline).min())?;
         }
     }
 
@@ -232,10 +217,8 @@ impl Connection {
             match self.wait(Duration::MAX)? {
                 Some(Event::Established) => return Ok(()),
                 Some(Event::Disconnected) => {
-                    let text = format!(
-                        "{} disconnected before the connection was established",
-                        self.peer
-                    );
+                    let text =
+                        format!("{} disconnected before the connection was established", self.peer);
                     return Err(Error::new(ErrorKind::Disconnected, text));
                 }
                 _ => {}
@@ -261,9 +244,7 @@ impl Connection {
         Ok(Some(match notice.code {
             sys::RDMA_CM_EVENT_ADDR_RESOLVED => {
                 let timeout = self.options.resolve_timeout;
-                self.id
-                    .resolve_route(timeout)
-                    .map_err(|errno| self.unresolved(errno))?;
+                self.id.resolve_route(timeout).map_err(|errno| self.unresolved(errno))?;
                 self.enter(State::Resolving, Some(timeout));
                 return Ok(None);
             }

@@ -27,19 +27,13 @@ pub(super) fn unresolved(peer: SocketAddr, source: Option<IpAddr>, errno: i32) -
             ErrorKind::Unreachable,
             "the route leaves through an interface that has no RDMA device; use the peer's address on the RDMA network",
         ),
-        libc::ETIMEDOUT => (
-            ErrorKind::TimedOut,
-            "the peer or the subnet manager did not answer in time",
-        ),
+        libc::ETIMEDOUT => {
+            (ErrorKind::TimedOut, "the peer or the subnet manager did not answer in time")
+        }
         libc::EMFILE | libc::ENOMEM => return Error::os(format_args!("resolve {peer}"), errno),
-        _ => (
-            ErrorKind::Unreachable,
-            "check that the address answers a ping",
-        ),
+        _ => (ErrorKind::Unreachable, "check that the address answers a ping"),
     };
-    let from = source
-        .map(|source| format!(" from {source}"))
-        .unwrap_or_default();
+    let from = source.map(|source| format!(" from {source}")).unwrap_or_default();
     let cause = io::Error::from_raw_os_error(errno);
     Error::explained(
         kind,
@@ -55,14 +49,8 @@ pub(super) fn rejected(peer: SocketAddr, status: i32) -> Error {
             ErrorKind::Refused,
             "nothing listens there (check the port, and that the server has started)".into(),
         ),
-        28 => (
-            ErrorKind::Rejected,
-            "the peer rejected the connection".into(),
-        ),
-        4 => (
-            ErrorKind::Disconnected,
-            "the peer gave up waiting, or went away".into(),
-        ),
+        28 => (ErrorKind::Rejected, "the peer rejected the connection".into()),
+        4 => (ErrorKind::Disconnected, "the peer gave up waiting, or went away".into()),
         10 => (
             ErrorKind::Rejected,
             "the peer still remembers an earlier connection of this queue pair number (try again)"
@@ -86,8 +74,5 @@ pub(super) fn unanswered(peer: SocketAddr) -> Error {
 }
 
 pub(super) fn device_removed(address: SocketAddr) -> Error {
-    Error::new(
-        ErrorKind::DeviceRemoved,
-        format!("the RDMA device for {address} was removed"),
-    )
+    Error::new(ErrorKind::DeviceRemoved, format!("the RDMA device for {address} was removed"))
 }

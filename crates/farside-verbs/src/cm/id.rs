@@ -58,11 +58,7 @@ impl Channel {
             }
             _ => Error::os("open /dev/infiniband/rdma_cm", errno),
         })?;
-        let channel = Self {
-            cm,
-            raw,
-            creator: Creator::current(),
-        };
+        let channel = Self { cm, raw, creator: Creator::current() };
         wait::make_nonblocking(channel.fd())?;
         Ok(channel)
     }
@@ -109,10 +105,7 @@ impl Id {
         let address = Address::new(address);
         // SAFETY: the identifier is alive, and the address is whole.
         unsafe {
-            sys::check((self.cm().rdma_bind_addr)(
-                self.raw.as_ptr(),
-                address.as_ptr(),
-            ))?;
+            sys::check((self.cm().rdma_bind_addr)(self.raw.as_ptr(), address.as_ptr()))?;
             sys::check((self.cm().rdma_listen)(self.raw.as_ptr(), BACKLOG))
         }
     }
@@ -220,10 +213,7 @@ impl Id {
     /// Known to a server from the request on, and to a client from the response on.
     pub(super) fn agreement(&self) -> Result<Agreement, i32> {
         let ask = |state: QueuePairState| {
-            let mut attributes = sys::ibv_qp_attr {
-                qp_state: state.code(),
-                ..Default::default()
-            };
+            let mut attributes = sys::ibv_qp_attr { qp_state: state.code(), ..Default::default() };
             let mut mask = 0;
             // SAFETY: the identifier is alive and not changed, and both results are writable.
             sys::check(unsafe {
@@ -269,12 +259,7 @@ impl Id {
             sys::RDMA_CM_EVENT_CONNECT_REQUEST => Some(unsafe { Self::adopt(cm, event.id) }?),
             _ => None,
         };
-        Ok(Some(Notice {
-            code: event.event,
-            status: event.status,
-            data,
-            request,
-        }))
+        Ok(Some(Notice { code: event.event, status: event.status, data, request }))
     }
 
     /// Moves a request's identifier to a channel of its own, or else destroys it, which rejects it.
@@ -315,9 +300,7 @@ fn offer(qp_num: u32, shared_receives: bool, data: &[u8]) -> sys::rdma_conn_para
 
 /// The kernel refuses a timeout of zero.
 fn milliseconds(timeout: Duration) -> i32 {
-    i32::try_from(timeout.as_millis())
-        .unwrap_or(i32::MAX)
-        .max(1)
+    i32::try_from(timeout.as_millis()).unwrap_or(i32::MAX).max(1)
 }
 
 impl AsFd for Id {

@@ -18,10 +18,7 @@ impl Listener {
     pub fn bind(address: SocketAddr) -> Result<Self> {
         let mut id = Id::new()?;
         id.listen(address).map_err(|errno| {
-            let error = Error::os(
-                format_args!("listen for RDMA connections on {address}"),
-                errno,
-            );
+            let error = Error::os(format_args!("listen for RDMA connections on {address}"), errno);
             match errno {
                 libc::ENODEV | libc::EADDRNOTAVAIL => {
                     error.advise("use an address of an interface that has an RDMA device")
@@ -46,11 +43,7 @@ impl Listener {
             if let Some(id) = notice.request
                 && let Some(route) = id.route()
             {
-                return Ok(Some(Request {
-                    id,
-                    route,
-                    data: notice.data,
-                }));
+                return Ok(Some(Request { id, route, data: notice.data }));
             }
         }
         Ok(None)
@@ -64,10 +57,8 @@ impl Listener {
                 return Ok(request);
             }
             if wait::has_passed(deadline) {
-                let text = format!(
-                    "nobody connected to {} within {timeout:?}",
-                    self.local_address()
-                );
+                let text =
+                    format!("nobody connected to {} within {timeout:?}", self.local_address());
                 return Err(Error::new(ErrorKind::TimedOut, text));
             }
             wait::sleep(self.as_fd(), deadline)?;
@@ -121,20 +112,11 @@ impl Request {
         carrier.check_device(&self.route)?;
         let agreed = self.id.agreement().map_err(|errno| self.gone(errno))?;
         carrier.connect(&agreed)?;
-        if let Err(errno) = self
-            .id
-            .accept(carrier.number, carrier.shared_receives, data)
-        {
+        if let Err(errno) = self.id.accept(carrier.number, carrier.shared_receives, data) {
             carrier.stop();
             return Err(self.gone(errno));
         }
-        Ok(Connection::accepting(
-            self.id,
-            self.route,
-            agreed.path,
-            carrier,
-            self.data,
-        ))
+        Ok(Connection::accepting(self.id, self.route, agreed.path, carrier, self.data))
     }
 
     /// Turns the client down, with a reason for it to read.

@@ -55,10 +55,7 @@ impl HandshakeNumbers {
                 Err(_) => {}
             }
         }
-        Ok(Self(Source::Dummy(
-            context.protection_domain()?,
-            context.completion_queue(1)?,
-        )))
+        Ok(Self(Source::Dummy(context.protection_domain()?, context.completion_queue(1)?)))
     }
 
     /// Whether its numbers are reserved ones.
@@ -78,11 +75,7 @@ impl HandshakeNumbers {
                     (mlx5.mlx5dv_reserved_qpn_alloc)(context.raw(), &raw mut number)
                 })
                 .map_err(|errno| context.error("reserve a queue pair number", errno))?;
-                Ok(HandshakeNumber {
-                    number,
-                    dummy: None,
-                    source,
-                })
+                Ok(HandshakeNumber { number, dummy: None, source })
             }
             Source::Dummy(domain, completions) => {
                 let mut request = sys::ibv_qp_init_attr {
@@ -105,11 +98,7 @@ impl HandshakeNumbers {
                 .map_err(|errno| context.error("create a dummy queue pair", errno))?;
                 // SAFETY: the queue pair was just created.
                 let number = unsafe { (*dummy.as_ptr()).qp_num };
-                Ok(HandshakeNumber {
-                    number,
-                    dummy: Some(dummy),
-                    source,
-                })
+                Ok(HandshakeNumber { number, dummy: Some(dummy), source })
             }
         }
     }

@@ -28,11 +28,7 @@ impl Buffer {
     /// The caller has checked the range.
     pub(crate) fn piece(&self, offset: usize, len: u32) -> Piece {
         let address = (self.0.start().expose_provenance() + offset) as u64;
-        Piece {
-            address,
-            len,
-            key: self.0.registration().local_key(),
-        }
+        Piece { address, len, key: self.0.registration().local_key() }
     }
 }
 

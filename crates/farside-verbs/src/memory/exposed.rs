@@ -74,14 +74,11 @@ impl ExposedMemory {
         len: usize,
     ) -> Result<impl Iterator<Item = (&AtomicU64, Range<usize>, Range<usize>)>> {
         let size = self.len();
-        let end = offset
-            .checked_add(len)
-            .filter(|&end| end <= size)
-            .ok_or_else(|| {
-                Error::invalid(format!(
-                    "{len} bytes at offset {offset} reach outside memory of {size} bytes"
-                ))
-            })?;
+        let end = offset.checked_add(len).filter(|&end| end <= size).ok_or_else(|| {
+            Error::invalid(format!(
+                "{len} bytes at offset {offset} reach outside memory of {size} bytes"
+            ))
+        })?;
         // SAFETY: the mapping is made of whole aligned pages, so it holds the last partial word.
         // Every access in this program is atomic and of this one size.
         let words: &[AtomicU64] =
@@ -89,11 +86,7 @@ impl ExposedMemory {
         Ok((offset / WORD..end.div_ceil(WORD)).map(move |index| {
             let base = index * WORD;
             let (from, to) = (base.max(offset), (base + WORD).min(end));
-            (
-                &words[index],
-                from - base..to - base,
-                from - offset..to - offset,
-            )
+            (&words[index], from - base..to - base, from - offset..to - offset)
         }))
     }
 }

@@ -42,9 +42,6 @@ impl RemoteAddress {
     #[inline]
     #[must_use]
     pub fn offset(self, bytes: u64) -> Self {
-        Self {
-            address: self.address.wrapping_add(bytes),
-            ..self
-        }
+        Self { address: self.address.wrapping_add(bytes), ..self }
     }
 }

@@ -24,10 +24,8 @@ impl Pages {
     pub(super) fn new(domain: &ProtectionDomain, len: usize, access: Access) -> Result<Self> {
         // Neither mapping nor registering accepts zero bytes.
         let mapped = len.max(1);
-        let (rights, kind) = (
-            libc::PROT_READ | libc::PROT_WRITE,
-            libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
-        );
+        let (rights, kind) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: a new anonymous mapping overlaps nothing.
         let start = unsafe { libc::mmap(ptr::null_mut(), mapped, rights, kind, -1, 0) };
         if start == libc::MAP_FAILED {
@@ -37,11 +35,9 @@ impl Pages {
         // SAFETY: the mapping is removed only after deregistration, and `Buffer` and
         // `ExposedMemory` allow no reference to bytes that the device may write.
         match unsafe { domain.register(start.cast(), mapped, access) } {
-            Ok(registration) => Ok(Self {
-                registration: ManuallyDrop::new(registration),
-                start: start.cast(),
-                len,
-            }),
+            Ok(registration) => {
+                Ok(Self { registration: ManuallyDrop::new(registration), start: start.cast(), len })
+            }
             Err(error) => {
                 // SAFETY: nothing refers to the mapping.
                 unsafe { libc::munmap(start, mapped) };

@@ -27,12 +27,7 @@ impl ProtectionDomain {
             send_queue: completions.clone(),
             receive_queue: completions.clone(),
             shared: None,
-            wanted: Capacities {
-                sends: 64,
-                receives: 64,
-                send_pieces: 1,
-                inline: 64,
-            },
+            wanted: Capacities { sends: 64, receives: 64, send_pieces: 1, inline: 64 },
             port: 1,
         }
     }
@@ -96,11 +91,7 @@ impl QueuePairBuilder {
             post_receive,
             capacities: Capacities {
                 sends: got.max_send_wr,
-                receives: if self.shared.is_some() {
-                    0
-                } else {
-                    got.max_recv_wr
-                },
+                receives: if self.shared.is_some() { 0 } else { got.max_recv_wr },
                 send_pieces: got.max_send_sge,
                 inline: got.max_inline_data,
             },
@@ -126,10 +117,7 @@ impl QueuePairBuilder {
         context.device().check_supported()?;
         if self.send_queue.context() != context
             || self.receive_queue.context() != context
-            || self
-                .shared
-                .as_ref()
-                .is_some_and(|shared| *shared.domain() != self.domain)
+            || self.shared.as_ref().is_some_and(|shared| *shared.domain() != self.domain)
         {
             return Err(Error::invalid(
                 "cannot create a queue pair: its completion queues must come from its context, \
@@ -140,11 +128,7 @@ impl QueuePairBuilder {
         context.check_size("sends in a queue pair", wanted.sends, limits.max_qp_wr)?;
         context.check_size("pieces in a send", wanted.send_pieces, limits.max_sge)?;
         if self.shared.is_none() {
-            context.check_size(
-                "receives in a queue pair",
-                wanted.receives,
-                limits.max_qp_wr,
-            )?;
+            context.check_size("receives in a queue pair", wanted.receives, limits.max_qp_wr)?;
         }
         Ok(())
     }
@@ -158,17 +142,10 @@ impl QueuePairBuilder {
             let mut request = sys::ibv_qp_init_attr {
                 send_cq: self.send_queue.raw(),
                 recv_cq: self.receive_queue.raw(),
-                srq: self
-                    .shared
-                    .as_ref()
-                    .map_or(ptr::null_mut(), |shared| shared.raw()),
+                srq: self.shared.as_ref().map_or(ptr::null_mut(), |shared| shared.raw()),
                 cap: sys::ibv_qp_cap {
                     max_send_wr: self.wanted.sends,
-                    max_recv_wr: if own_receives {
-                        self.wanted.receives
-                    } else {
-                        0
-                    },
+                    max_recv_wr: if own_receives { self.wanted.receives } else { 0 },
                     max_send_sge: self.wanted.send_pieces,
                     max_recv_sge: own_receives.into(),
                     max_inline_data: inline,

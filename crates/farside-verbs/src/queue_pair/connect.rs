@@ -62,9 +62,7 @@ impl QueuePair {
             | sys::IBV_QP_RQ_PSN
             | sys::IBV_QP_MAX_DEST_RD_ATOMIC
             | sys::IBV_QP_MIN_RNR_TIMER;
-        self.0
-            .modify(attributes, receiving)
-            .map_err(|errno| self.path_error(path, errno))?;
+        self.0.modify(attributes, receiving).map_err(|errno| self.path_error(path, errno))?;
 
         attributes.qp_state = QueuePairState::READY_TO_SEND.code();
         let sending = sys::IBV_QP_SQ_PSN
@@ -72,12 +70,8 @@ impl QueuePair {
             | sys::IBV_QP_TIMEOUT
             | sys::IBV_QP_RETRY_CNT
             | sys::IBV_QP_RNR_RETRY;
-        self.0
-            .modify(attributes, sending)
-            .map_err(|errno| self.0.error("start", errno))?;
-        self.0
-            .max_message
-            .store(max_message.max(1), Ordering::Relaxed);
+        self.0.modify(attributes, sending).map_err(|errno| self.0.error("start", errno))?;
+        self.0.max_message.store(max_message.max(1), Ordering::Relaxed);
         Ok(())
     }
 
@@ -115,10 +109,7 @@ impl QueuePair {
             Ok(best) if best.index != local.index => format!("GID {best} suits that peer better"),
             _ => "check that the peer's address answers a ping from this one".into(),
         };
-        let (remote, cause) = (
-            path.remote_gid.ip(),
-            std::io::Error::from_raw_os_error(errno),
-        );
+        let (remote, cause) = (path.remote_gid.ip(), std::io::Error::from_raw_os_error(errno));
         let text =
             format!("cannot connect {here} from GID {local} to {remote}: {cause} ({remedy})");
         Error::explained(ErrorKind::Unreachable, errno, text)
@@ -129,10 +120,7 @@ impl Inner {
     pub(super) fn initialise(&self, port: u8, pkey_index: u16) -> Result<()> {
         // What a peer may really do is decided by each registration's rights.
         let mut access = Access::REMOTE_READ | Access::REMOTE_WRITE;
-        access.set(
-            Access::REMOTE_ATOMIC,
-            self.domain.context().attributes().has_atomics(),
-        );
+        access.set(Access::REMOTE_ATOMIC, self.domain.context().attributes().has_atomics());
         let attributes = sys::ibv_qp_attr {
             qp_state: QueuePairState::INIT.code(),
             port_num: port,
@@ -142,33 +130,22 @@ impl Inner {
         };
         let mask = sys::IBV_QP_PKEY_INDEX | sys::IBV_QP_PORT | sys::IBV_QP_ACCESS_FLAGS;
         self.modify(attributes, mask).map_err(|errno| {
-            self.error(
-                &format!("give port {port} and partition slot {pkey_index} to"),
-                errno,
-            )
+            self.error(&format!("give port {port} and partition slot {pkey_index} to"), errno)
         })
     }
 
     pub(crate) fn fail(&self) -> Result<()> {
         self.domain.context().creator().check()?;
         let qp_state = QueuePairState::ERROR.code();
-        let attributes = sys::ibv_qp_attr {
-            qp_state,
-            ..Default::default()
-        };
-        self.modify(attributes, 0)
-            .map_err(|errno| self.error("stop", errno))
+        let attributes = sys::ibv_qp_attr { qp_state, ..Default::default() };
+        self.modify(attributes, 0).map_err(|errno| self.error("stop", errno))
     }
 
     fn modify(&self, mut attributes: sys::ibv_qp_attr, mask: i32) -> Result<(), i32> {
         let modify = self.domain.context().verbs().ibv_modify_qp;
         // SAFETY: the queue pair is alive, and the attributes hold no pointer.
         sys::check(unsafe {
-            modify(
-                self.raw.as_ptr(),
-                &raw mut attributes,
-                sys::IBV_QP_STATE | mask,
-            )
+            modify(self.raw.as_ptr(), &raw mut attributes, sys::IBV_QP_STATE | mask)
         })
     }
 }

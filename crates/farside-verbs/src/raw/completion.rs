@@ -15,11 +15,7 @@ pub struct WorkCompletion(sys::ibv_wc);
 impl WorkCompletion {
     pub(crate) fn flushed(qp_num: u32) -> Self {
         let status = Status::FLUSHED.code();
-        Self(sys::ibv_wc {
-            status,
-            qp_num,
-            ..Default::default()
-        })
+        Self(sys::ibv_wc { status, qp_num, ..Default::default() })
     }
 
     /// The id that the request was posted with.
@@ -44,11 +40,7 @@ impl WorkCompletion {
     /// in for sends and writes.
     #[inline]
     pub fn byte_len(&self) -> u32 {
-        if self.status().is_success() {
-            self.0.byte_len
-        } else {
-            0
-        }
+        if self.status().is_success() { self.0.byte_len } else { 0 }
     }
 
     /// The immediate that a successful receive carried, in host byte order.
@@ -78,11 +70,7 @@ impl WorkCompletion {
 
     #[inline]
     pub(crate) fn check_as(&self, operation: impl fmt::Display) -> Result<()> {
-        if self.status().is_success() {
-            Ok(())
-        } else {
-            Err(self.failure(&operation))
-        }
+        if self.status().is_success() { Ok(()) } else { Err(self.failure(&operation)) }
     }
 
     #[cold]

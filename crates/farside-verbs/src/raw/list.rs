@@ -75,10 +75,7 @@ unsafe impl<R, const PIECES: usize> Sync for List<R, PIECES> {}
 
 impl<R: Request, const PIECES: usize> List<R, PIECES> {
     pub(super) fn new(capacity: usize) -> Self {
-        let empty = Slot {
-            request: R::default(),
-            pieces: [sys::ibv_sge::default(); PIECES],
-        };
+        let empty = Slot { request: R::default(), pieces: [sys::ibv_sge::default(); PIECES] };
         let slots: *mut Slot<R, PIECES> =
             Box::into_raw(vec![empty; capacity].into_boxed_slice()).cast();
         for index in 0..capacity {
@@ -90,11 +87,7 @@ impl<R: Request, const PIECES: usize> List<R, PIECES> {
                 *(*slot).request.next() = slot.add(1).cast();
             }
         }
-        Self {
-            slots,
-            capacity,
-            len: 0,
-        }
+        Self { slots, capacity, len: 0 }
     }
 
     #[inline]

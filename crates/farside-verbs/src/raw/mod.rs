@@ -48,10 +48,6 @@ pub struct Piece {
 impl Piece {
     #[inline]
     fn entry(self) -> crate::sys::ibv_sge {
-        crate::sys::ibv_sge {
-            addr: self.address,
-            length: self.len,
-            lkey: self.key,
-        }
+        crate::sys::ibv_sge { addr: self.address, length: self.len, lkey: self.key }
     }
 }

@@ -50,11 +50,8 @@ impl ProtectionDomain {
         let (context, verbs) = (self.context(), self.context().verbs());
         context.creator().check()?;
         let refuse = |kind, reason: &dyn fmt::Display| {
-            let text = format!(
-                "cannot register {} on {}: {reason}",
-                Size(len as u64),
-                context.name()
-            );
+            let text =
+                format!("cannot register {} on {}: {reason}", Size(len as u64), context.name());
             Err(Error::new(kind, text))
         };
         let limit = context.attributes().max_mr_size;
@@ -89,13 +86,7 @@ impl ProtectionDomain {
         let raw = sys::created(made).map_err(|errno| failure(context.name(), len as u64, errno))?;
         // SAFETY: the registration was just made.
         let (local_key, remote_key) = unsafe { ((*raw.as_ptr()).lkey, (*raw.as_ptr()).rkey) };
-        Ok(Registration {
-            raw: Some(raw),
-            address,
-            local_key,
-            remote_key,
-            domain: self.clone(),
-        })
+        Ok(Registration { raw: Some(raw), address, local_key, remote_key, domain: self.clone() })
     }
 }
 
@@ -115,10 +106,7 @@ impl Registration {
     /// What a peer needs in order to reach its first byte.
     #[inline]
     pub fn remote_address(&self) -> RemoteAddress {
-        RemoteAddress {
-            address: self.address,
-            key: self.remote_key,
-        }
+        RemoteAddress { address: self.address, key: self.remote_key }
     }
 
     /// The protection domain that it was made in.
@@ -179,10 +167,7 @@ fn failure(device: &str, len: u64, errno: i32) -> Error {
 }
 
 fn locked_memory_limit() -> Option<u64> {
-    let mut limit = libc::rlimit {
-        rlim_cur: libc::RLIM_INFINITY,
-        rlim_max: 0,
-    };
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
     // SAFETY: `limit` is writable.
     unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &raw mut limit) };
     (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
@@ -190,9 +175,7 @@ fn locked_memory_limit() -> Option<u64> {
 
 fn pinned_bytes() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let line = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmPin:"))?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmPin:"))?;
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
 }
 

@@ -42,8 +42,7 @@ impl SendChain {
         immediate: u32,
         flags: SendFlags,
     ) {
-        self.push(sys::IBV_WR_SEND_WITH_IMM, id, source, flags)
-            .imm_data = immediate.to_be();
+        self.push(sys::IBV_WR_SEND_WITH_IMM, id, source, flags).imm_data = immediate.to_be();
     }
 
     /// Adds a write.
@@ -83,9 +82,8 @@ impl SendChain {
         add: u64,
         flags: SendFlags,
     ) {
-        self.push(sys::IBV_WR_ATOMIC_FETCH_AND_ADD, id, result, flags)
-            .wr
-            .atomic = atomic(word, add, 0);
+        self.push(sys::IBV_WR_ATOMIC_FETCH_AND_ADD, id, result, flags).wr.atomic =
+            atomic(word, add, 0);
     }
 
     /// Adds a compare-and-swap of an aligned 8-byte word. Its old value arrives in the 8 bytes of `result`.
@@ -99,9 +97,8 @@ impl SendChain {
         new: u64,
         flags: SendFlags,
     ) {
-        self.push(sys::IBV_WR_ATOMIC_CMP_AND_SWP, id, result, flags)
-            .wr
-            .atomic = atomic(word, expected, new);
+        self.push(sys::IBV_WR_ATOMIC_CMP_AND_SWP, id, result, flags).wr.atomic =
+            atomic(word, expected, new);
     }
 
     /// Gives the last send or write a second piece, such as a payload after its header. The queue
@@ -155,18 +152,10 @@ impl SendChain {
 
 #[inline]
 fn rdma(remote: RemoteAddress) -> sys::RdmaTarget {
-    sys::RdmaTarget {
-        remote_addr: remote.address,
-        rkey: remote.key,
-    }
+    sys::RdmaTarget { remote_addr: remote.address, rkey: remote.key }
 }
 
 #[inline]
 fn atomic(word: RemoteAddress, compare_add: u64, swap: u64) -> sys::AtomicTarget {
-    sys::AtomicTarget {
-        remote_addr: word.address,
-        compare_add,
-        swap,
-        rkey: word.key,
-    }
+    sys::AtomicTarget { remote_addr: word.address, compare_add, swap, rkey: word.key }
 }

@@ -11,12 +11,8 @@ use crate::codes::*;
 fn irregular() -> Vec<(String, i64)> {
     let target = offset_of!(ibv_send_wr, wr);
     let context = offset_of!(verbs_context, _context);
-    let member = |path, offset| {
-        (
-            format!("offsetof(struct ibv_send_wr, wr.{path})"),
-            target + offset,
-        )
-    };
+    let member =
+        |path, offset| (format!("offsetof(struct ibv_send_wr, wr.{path})"), target + offset);
     let before_context = |name, offset| {
         let distance = format!(
             "offsetof(struct verbs_context, context) - offsetof(struct verbs_context, {name})"

@@ -41,9 +41,7 @@ pub(crate) fn check(returned: i32) -> Result<(), i32> {
 
 /// What a constructor made, or `errno`.
 pub(crate) fn created<T>(pointer: *mut T) -> Result<Handle<T>, i32> {
-    std::ptr::NonNull::new(pointer)
-        .map(Handle)
-        .ok_or_else(errno)
+    std::ptr::NonNull::new(pointer).map(Handle).ok_or_else(errno)
 }
 
 /// A pointer to an object of libibverbs or librdmacm.

@@ -54,13 +54,7 @@ pub struct Completion {
 
 impl Completion {
     pub(super) fn new(entry: Entry, raw: WorkCompletion) -> Self {
-        let Entry {
-            id,
-            mut operation,
-            mut range,
-            buffer,
-            ..
-        } = entry;
+        let Entry { id, mut operation, mut range, buffer, .. } = entry;
         if operation == Operation::Receive && raw.is_remote_write() {
             operation = Operation::RemoteWrite;
         }
@@ -69,13 +63,7 @@ impl Completion {
         } else if operation == Operation::Receive {
             range.end = range.end.min(raw.byte_len() as usize);
         }
-        Self {
-            raw,
-            id,
-            operation,
-            range,
-            buffer,
-        }
+        Self { raw, id, operation, range, buffer }
     }
 
     /// The number that the work was posted with.
@@ -153,10 +141,8 @@ impl CompletionQueue {
                 return Ok(completion);
             }
             if wait::has_passed(deadline) {
-                let text = format!(
-                    "no work completed on {} within {timeout:?}",
-                    self.context().name()
-                );
+                let text =
+                    format!("no work completed on {} within {timeout:?}", self.context().name());
                 return Err(Error::new(ErrorKind::TimedOut, text));
             }
             match self.channel() {

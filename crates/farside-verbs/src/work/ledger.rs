@@ -90,9 +90,7 @@ impl Ledger {
             let own = self.posted.lock().remove(&raw.id());
             let mut shared = polled.shared.iter().filter_map(Weak::upgrade);
             let entry = own.or_else(|| shared.find_map(|posted| posted.lock().remove(&raw.id())));
-            polled
-                .ready
-                .extend(entry.map(|entry| Completion::new(entry, *raw)));
+            polled.ready.extend(entry.map(|entry| Completion::new(entry, *raw)));
         }
         Ok(count > 0)
     }
@@ -102,10 +100,7 @@ impl Ledger {
 impl Inner {
     pub(crate) fn owns_buffers(&self) -> bool {
         self.send_slots.taken() + self.receive_slots.taken() > 0
-            || self
-                .shared
-                .as_ref()
-                .is_some_and(|shared| !shared.posted().lock().is_empty())
+            || self.shared.as_ref().is_some_and(|shared| !shared.posted().lock().is_empty())
     }
 
     pub(crate) fn collect_completions(&self) {
@@ -117,22 +112,16 @@ impl Inner {
 
     /// Only once the queue pair is gone from the device.
     pub(crate) fn flush_remaining(&self, number: u32) {
-        for (queue, slots) in [
-            (&self.send_queue, &self.send_slots),
-            (&self.receive_queue, &self.receive_slots),
-        ] {
+        for (queue, slots) in
+            [(&self.send_queue, &self.send_slots), (&self.receive_queue, &self.receive_slots)]
+        {
             let mut polled = queue.ledger().polled();
             let mut posted = queue.ledger().posted.lock();
             let ours = |_: &u64, entry: &mut Entry| {
-                entry
-                    .slot
-                    .as_ref()
-                    .is_some_and(|slot| Arc::ptr_eq(&slot.0, &slots.0))
+                entry.slot.as_ref().is_some_and(|slot| Arc::ptr_eq(&slot.0, &slots.0))
             };
             for (_, entry) in posted.extract_if(.., ours) {
-                polled
-                    .ready
-                    .push_back(Completion::new(entry, WorkCompletion::flushed(number)));
+                polled.ready.push_back(Completion::new(entry, WorkCompletion::flushed(number)));
             }
         }
     }

@@ -52,11 +52,7 @@ impl QueuePair {
             .iter()
             .try_for_each(|work| work.check(self, max_message))
             .and_then(|()| {
-                check_room(
-                    "send queue",
-                    inner.send_slots.taken() + works.len(),
-                    capacities.sends,
-                )
+                check_room("send queue", inner.send_slots.taken() + works.len(), capacities.sends)
             })
             .and_then(|()| check_completion_room(&inner.send_queue, posted.len() + works.len()));
 
@@ -89,12 +85,8 @@ impl QueuePair {
                 "cannot post a receive here: post it to the queue pair's shared receive queue",
             ))
         } else {
-            check_room(
-                "receive queue",
-                inner.receive_slots.taken() + 1,
-                self.capacities().receives,
-            )
-            .and_then(|()| check_completion_room(&inner.receive_queue, posted.len() + 1))
+            check_room("receive queue", inner.receive_slots.taken() + 1, self.capacities().receives)
+                .and_then(|()| check_completion_room(&inner.receive_queue, posted.len() + 1))
         };
         let slot = Some(inner.receive_slots.clone());
         receive(&mut posted, self.domain(), id, buffer, slot, |chain| {
@@ -137,13 +129,7 @@ fn receive(
         let text = "cannot post a receive: its buffer belongs to another protection domain";
         Err(nothing_posted(Error::invalid(text)))
     };
-    let entry = Entry {
-        id,
-        operation: Operation::Receive,
-        range: 0..len,
-        buffer,
-        slot,
-    };
+    let entry = Entry { id, operation: Operation::Receive, range: 0..len, buffer, slot };
     record(posted, token, [entry].into_iter(), outcome)
 }
 
@@ -154,9 +140,7 @@ fn record(
     mut entries: impl Iterator<Item = Entry>,
     outcome: Result<(), PostError>,
 ) -> Result<(), Refused> {
-    let taken = outcome
-        .as_ref()
-        .map_or_else(|failed| failed.posted, |()| usize::MAX);
+    let taken = outcome.as_ref().map_or_else(|failed| failed.posted, |()| usize::MAX);
     posted.extend((first_token..).zip(entries.by_ref().take(taken)));
     outcome.map_err(|failed| Refused {
         error: failed.error,

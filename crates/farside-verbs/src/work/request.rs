@@ -28,14 +28,7 @@ enum Action {
 
 impl Work {
     fn new(action: Action, len: usize, buffer: Buffer) -> Self {
-        Self {
-            id: 0,
-            buffer,
-            range: 0..len,
-            action,
-            immediate: None,
-            flags: SendFlags::SIGNALED,
-        }
+        Self { id: 0, buffer, range: 0..len, action, immediate: None, flags: SendFlags::SIGNALED }
     }
 
     /// Sends the buffer into the peer's next receive.
@@ -76,26 +69,17 @@ impl Work {
 
     /// Makes a send or write deliver a number too. A write then uses up one of the peer's receives.
     pub fn immediate(self, immediate: u32) -> Self {
-        Self {
-            immediate: Some(immediate),
-            ..self
-        }
+        Self { immediate: Some(immediate), ..self }
     }
 
     /// Starts it only when earlier reads and atomics have finished.
     pub fn fence(self) -> Self {
-        Self {
-            flags: self.flags | SendFlags::FENCE,
-            ..self
-        }
+        Self { flags: self.flags | SendFlags::FENCE, ..self }
     }
 
     /// Wakes a receiver that [waits for solicited messages](crate::CompletionQueue::arm_solicited).
     pub fn solicited(self) -> Self {
-        Self {
-            flags: self.flags | SendFlags::SOLICITED,
-            ..self
-        }
+        Self { flags: self.flags | SendFlags::SOLICITED, ..self }
     }
 
     pub(super) fn operation(&self) -> Operation {
@@ -111,10 +95,7 @@ impl Work {
     /// Catches the mistakes that would otherwise end the connection.
     pub(super) fn check(&self, pair: &QueuePair, max_message: u32) -> Result<()> {
         let refuse = |kind, reason: &str| {
-            Err(Error::new(
-                kind,
-                format!("cannot post a {}: {reason}", self.operation()),
-            ))
+            Err(Error::new(kind, format!("cannot post a {}: {reason}", self.operation())))
         };
         let invalid = |reason: &str| refuse(ErrorKind::InvalidInput, reason);
         let (range, size) = (&self.range, self.buffer.len());
@@ -137,10 +118,9 @@ impl Work {
             Action::Send | Action::Write(_) => Ok(()),
             _ if self.immediate.is_some() => invalid("only sends and writes carry an immediate"),
             Action::Read(_) => Ok(()),
-            _ if !pair.domain().context().attributes().has_atomics() => refuse(
-                ErrorKind::Unsupported,
-                "the device has no atomic operations",
-            ),
+            _ if !pair.domain().context().attributes().has_atomics() => {
+                refuse(ErrorKind::Unsupported, "the device has no atomic operations")
+            }
             _ if range.len() != 8 => invalid("its result takes exactly 8 bytes"),
             Action::FetchAdd(word, _) | Action::CompareSwap(word, ..) if word.address % 8 != 0 => {
                 invalid("the remote word is not aligned to 8 bytes")

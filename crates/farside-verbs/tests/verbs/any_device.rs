@@ -13,20 +13,10 @@ fn messages_arrive_whole_with_their_immediates() {
     let (a, b) = linked();
     for len in [0, 1, 64, 65, 4097, 60_000] {
         b.pair.post_receive(9, b.empty(60_000)).unwrap();
-        let sent = a.run(
-            Work::send(a.filled(&pattern(len)))
-                .id(4)
-                .immediate(0x0102_0304),
-        );
-        assert_eq!(
-            (sent.id(), sent.operation(), sent.byte_len()),
-            (4, Operation::Send, len)
-        );
+        let sent = a.run(Work::send(a.filled(&pattern(len))).id(4).immediate(0x0102_0304));
+        assert_eq!((sent.id(), sent.operation(), sent.byte_len()), (4, Operation::Send, len));
         let received = b.next_success();
-        assert_eq!(
-            (received.id(), received.operation()),
-            (9, Operation::Receive)
-        );
+        assert_eq!((received.id(), received.operation()), (9, Operation::Receive));
         assert_eq!(received.immediate(), Some(0x0102_0304));
         assert_eq!(received.bytes(), pattern(len));
     }
@@ -36,21 +26,14 @@ fn messages_arrive_whole_with_their_immediates() {
 #[ignore = "needs an RDMA device"]
 fn a_chain_writes_then_reads_back_in_order() {
     let (a, b) = linked();
-    let memory = b
-        .domain
-        .expose(9000, Access::REMOTE_READ | Access::REMOTE_WRITE)
-        .unwrap();
+    let memory = b.domain.expose(9000, Access::REMOTE_READ | Access::REMOTE_WRITE).unwrap();
     let remote = memory.remote_address();
     memory.write(1, b"abc").unwrap();
     b.pair.post_receive(0, b.empty(0)).unwrap();
     a.pair
         .post_chain([
-            Work::write(a.filled(&pattern(6000)), remote.offset(4))
-                .range(10..5010)
-                .id(1),
-            Work::write(a.filled(b"end"), remote.offset(8997))
-                .immediate(5)
-                .id(2),
+            Work::write(a.filled(&pattern(6000)), remote.offset(4)).range(10..5010).id(1),
+            Work::write(a.filled(b"end"), remote.offset(8997)).immediate(5).id(2),
             Work::read(a.empty(9000), remote).id(3),
         ])
         .unwrap();
@@ -76,19 +59,9 @@ fn atomics_give_the_old_value() {
     let memory = b.domain.expose(16, Access::REMOTE_ATOMIC).unwrap();
     let word = memory.remote_address().offset(8);
     memory.write(8, &40_u64.to_ne_bytes()).unwrap();
-    assert_eq!(
-        a.run(Work::fetch_add(a.empty(8), word, 2)).fetched(),
-        Some(40)
-    );
-    assert_eq!(
-        a.run(Work::compare_swap(a.empty(8), word, 41, 0)).fetched(),
-        Some(42)
-    );
-    assert_eq!(
-        a.run(Work::compare_swap(a.empty(8), word, 42, 1 << 40))
-            .fetched(),
-        Some(42)
-    );
+    assert_eq!(a.run(Work::fetch_add(a.empty(8), word, 2)).fetched(), Some(40));
+    assert_eq!(a.run(Work::compare_swap(a.empty(8), word, 41, 0)).fetched(), Some(42));
+    assert_eq!(a.run(Work::compare_swap(a.empty(8), word, 42, 1 << 40)).fetched(), Some(42));
     let mut bytes = [0; 8];
     memory.read(8, &mut bytes).unwrap();
     assert_eq!(u64::from_ne_bytes(bytes), 1 << 40);
@@ -105,11 +78,7 @@ fn a_shared_queue_serves_several_queue_pairs() {
     }
     for id in 0..2 {
         let completions = context.completion_queue(8).unwrap();
-        let pair = domain
-            .queue_pair(&completions)
-            .shared_receive_queue(&shared)
-            .build()
-            .unwrap();
+        let pair = domain.queue_pair(&completions).shared_receive_queue(&shared).build().unwrap();
         let refused = pair.post_receive(0, domain.buffer(1).unwrap()).unwrap_err();
         assert_error(refused, ErrorKind::InvalidInput, &["shared receive queue"]);
         let client = Side::new(&context);
@@ -145,10 +114,7 @@ fn a_failure_names_its_cause_and_returns_every_buffer() {
         done.each_ref().map(Completion::operation),
         [Operation::Write, Operation::Write, Operation::Receive]
     );
-    assert!(
-        done.iter()
-            .all(|one| one.byte_len() == 0 && one.immediate().is_none())
-    );
+    assert!(done.iter().all(|one| one.byte_len() == 0 && one.immediate().is_none()));
     assert_eq!(done.map(|one| one.into_buffer().len()), [1, 2, 3]);
     assert_eq!(a.pair.state().unwrap(), QueuePairState::ERROR);
     let mut seen = [1; 64];
@@ -166,49 +132,29 @@ fn mistakes_are_refused_and_leave_the_connection_usable() {
         (Work::send(b.empty(8)), "another protection domain"),
         (Work::send(a.empty(8)).range(4..9), "4..9"),
         (Work::fetch_add(a.empty(7), remote, 1), "0..8"),
-        (
-            Work::fetch_add(a.empty(16), remote, 1).range(0..16),
-            "exactly 8",
-        ),
+        (Work::fetch_add(a.empty(16), remote, 1).range(0..16), "exactly 8"),
         (Work::fetch_add(a.empty(8), remote.offset(4), 1), "aligned"),
         (Work::read(a.empty(8), remote).immediate(1), "immediate"),
     ] {
-        let refused = a
-            .pair
-            .post_chain([Work::write(a.filled(b"x"), remote), work])
-            .unwrap_err();
+        let refused = a.pair.post_chain([Work::write(a.filled(b"x"), remote), work]).unwrap_err();
         assert_eq!(refused.buffers.len(), 2);
         assert_error(refused, ErrorKind::InvalidInput, &[words]);
     }
     assert_eq!(a.run(Work::read(a.empty(1), remote)).bytes(), [0]);
 
-    assert_error(
-        memory.read(60, &mut [0; 5]).unwrap_err(),
-        ErrorKind::InvalidInput,
-        &["64 bytes"],
-    );
+    assert_error(memory.read(60, &mut [0; 5]).unwrap_err(), ErrorKind::InvalidInput, &["64 bytes"]);
     assert_error(
         memory.write(usize::MAX, &[0]).unwrap_err(),
         ErrorKind::InvalidInput,
         &["outside"],
     );
-    let again = a
-        .pair
-        .connect(&path(&a.pair, &b.pair), 0, b.pair.number(), 0);
-    assert_error(
-        again.unwrap_err(),
-        ErrorKind::InvalidInput,
-        &["connects once"],
-    );
+    let again = a.pair.connect(&path(&a.pair, &b.pair), 0, b.pair.number(), 0);
+    assert_error(again.unwrap_err(), ErrorKind::InvalidInput, &["connects once"]);
     let early = Side::new(a.domain.context());
     let refused = early.pair.post(Work::send(early.empty(1))).unwrap_err();
     assert_error(refused, ErrorKind::InvalidInput, &["not connected"]);
     let mixed = a.domain.queue_pair(&b.completions).build();
-    assert_error(
-        mixed.unwrap_err(),
-        ErrorKind::InvalidInput,
-        &["its context"],
-    );
+    assert_error(mixed.unwrap_err(), ErrorKind::InvalidInput, &["its context"]);
 }
 
 #[test]
@@ -241,21 +187,14 @@ fn what_does_not_exist_is_reported_beside_what_does() {
 #[ignore = "needs an RDMA device"]
 fn a_full_queue_takes_more_after_polling() {
     let context = first_device();
-    let (a, b) = (
-        Side::with(&context, |pair| pair.sends(4)),
-        Side::new(&context),
-    );
+    let (a, b) = (Side::with(&context, |pair| pair.sends(4)), Side::new(&context));
     join(&a.pair, &b.pair);
     let memory = b.domain.expose(8, Access::REMOTE_WRITE).unwrap();
     let write = || Work::write(a.empty(8), memory.remote_address());
     for _ in 0..a.pair.capacities().sends {
         a.pair.post(write()).unwrap();
     }
-    assert_error(
-        a.pair.post(write()).unwrap_err(),
-        ErrorKind::QueueFull,
-        &["send queue"],
-    );
+    assert_error(a.pair.post(write()).unwrap_err(), ErrorKind::QueueFull, &["send queue"]);
     a.next_success();
     a.pair.post(write()).unwrap();
 }
@@ -264,20 +203,14 @@ fn a_full_queue_takes_more_after_polling() {
 #[ignore = "needs an RDMA device"]
 fn safe_posting_cannot_overrun_a_completion_queue() {
     let context = first_device();
-    let (domain, completions) = (
-        context.protection_domain().unwrap(),
-        context.completion_queue(2).unwrap(),
-    );
+    let (domain, completions) =
+        (context.protection_domain().unwrap(), context.completion_queue(2).unwrap());
     let pair = domain.queue_pair(&completions).build().unwrap();
     let post = || pair.post_receive(0, domain.buffer(1).unwrap());
     for _ in 0..completions.capacity() {
         post().unwrap();
     }
-    assert_error(
-        post().unwrap_err(),
-        ErrorKind::QueueFull,
-        &["completion queue"],
-    );
+    assert_error(post().unwrap_err(), ErrorKind::QueueFull, &["completion queue"]);
 }
 
 #[test]
@@ -310,9 +243,7 @@ fn a_channel_wakes_only_an_armed_queue() {
     b.completions.arm().unwrap();
     deliver();
     assert_eq!(
-        std::iter::repeat_with(|| channel.next_event().unwrap())
-            .flatten()
-            .next(),
+        std::iter::repeat_with(|| channel.next_event().unwrap()).flatten().next(),
         Some(b.completions.id())
     );
     deliver();
@@ -332,20 +263,13 @@ fn the_inline_size_is_negotiated_downward() {
 #[ignore = "needs an RDMA device"]
 fn a_raw_chain_is_reusable_and_honours_a_chosen_address() {
     let context = first_device();
-    let (a, b) = (
-        Side::with(&context, |pair| pair.send_pieces(2)),
-        Side::new(&context),
-    );
+    let (a, b) = (Side::with(&context, |pair| pair.send_pieces(2)), Side::new(&context));
     join(&a.pair, &b.pair);
     let mut memory = vec![0_u8; 32];
     let start = memory.as_mut_ptr();
     let address = (1 << 40) + start.addr() as u64 % (1 << 16);
     // SAFETY: the vector is not touched until it has been deregistered.
-    let target = unsafe {
-        b.domain
-            .register_at(start, 32, address, Access::REMOTE_WRITE)
-    }
-    .unwrap();
+    let target = unsafe { b.domain.register_at(start, 32, address, Access::REMOTE_WRITE) }.unwrap();
     let inline = |bytes: &'static [u8]| Piece {
         address: bytes.as_ptr() as u64,
         len: bytes.len() as u32,
@@ -353,14 +277,8 @@ fn a_raw_chain_is_reusable_and_honours_a_chosen_address() {
     };
     let mut receives = ReceiveChain::with_capacity(2);
     for id in 0..2 {
-        receives.push(
-            id,
-            Piece {
-                address: address + 16 + 8 * id,
-                len: 8,
-                key: target.local_key(),
-            },
-        );
+        receives
+            .push(id, Piece { address: address + 16 + 8 * id, len: 8, key: target.local_key() });
     }
     // SAFETY: both pieces lie in the vector.
     unsafe { b.pair.post_receive_raw(&mut receives) }.unwrap();
@@ -392,8 +310,5 @@ fn a_raw_chain_is_reusable_and_honours_a_chosen_address() {
         assert_eq!(one(&b).byte_len(), 8);
     }
     target.deregister().unwrap();
-    assert_eq!(
-        memory,
-        [&b"www"[..], &[0; 13], b"headtailheadtail"].concat()
-    );
+    assert_eq!(memory, [&b"www"[..], &[0; 13], b"headtailheadtail"].concat());
 }

@@ -38,11 +38,7 @@ fn a_removed_device_is_reported_and_its_objects_still_drop() {
 
     shell("(rdma link delete rxe9; ip link delete doomed) > /dev/null 2>&1 &");
     let removed = ErrorKind::DeviceRemoved;
-    assert_error(
-        listener.wait(PATIENCE).unwrap_err(),
-        removed,
-        &["192.0.2.1"],
-    );
+    assert_error(listener.wait(PATIENCE).unwrap_err(), removed, &["192.0.2.1"]);
     assert_error(client.wait(PATIENCE).unwrap_err(), removed, &["removed"]);
     drop((side, listener, client));
 }
@@ -55,10 +51,7 @@ fn a_forked_child_gets_errors_and_its_drops_spare_the_parent() {
     // SAFETY: no other thread holds a lock that the child needs.
     let child = unsafe { libc::fork() };
     if child == 0 {
-        let refused = a
-            .domain
-            .buffer(1)
-            .is_err_and(|e| e.kind() == ErrorKind::Forked);
+        let refused = a.domain.buffer(1).is_err_and(|e| e.kind() == ErrorKind::Forked);
         drop((a, b));
         // SAFETY: this ends the child without running the test harness's code.
         unsafe { libc::_exit((!refused).into()) };

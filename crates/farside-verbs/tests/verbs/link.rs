@@ -31,11 +31,7 @@ impl Side {
         let channel = context.completion_channel().unwrap();
         let completions = channel.completion_queue(256).unwrap();
         let pair = choose(domain.queue_pair(&completions)).build().unwrap();
-        Self {
-            pair,
-            completions,
-            domain,
-        }
+        Self { pair, completions, domain }
     }
 
     pub fn filled(&self, bytes: &[u8]) -> Buffer {
@@ -66,11 +62,7 @@ impl Side {
 
 pub fn path(from: &QueuePair, to: &QueuePair) -> Path {
     let address = |pair: &QueuePair| pair.domain().context().address(1, None).unwrap();
-    Path::between(
-        &address(from),
-        &PortAddress::from_bytes(&address(to).to_bytes()),
-    )
-    .unwrap()
+    Path::between(&address(from), &PortAddress::from_bytes(&address(to).to_bytes())).unwrap()
 }
 
 pub fn join(a: &QueuePair, b: &QueuePair) {
@@ -93,19 +85,13 @@ pub fn assert_error(error: impl Into<Error>, kind: ErrorKind, words: &[&str]) {
     let error = error.into();
     assert_eq!(error.kind(), kind, "{error}");
     for word in words {
-        assert!(
-            error.to_string().contains(word),
-            "{word:?} is not in: {error}"
-        );
+        assert!(error.to_string().contains(word), "{word:?} is not in: {error}");
     }
 }
 
 /// Runs a shell command in the lab's guest, and gives its output.
 pub fn shell(command: &str) -> String {
-    let output = std::process::Command::new("sh")
-        .args(["-ec", command])
-        .output()
-        .unwrap();
+    let output = std::process::Command::new("sh").args(["-ec", command]).output().unwrap();
     assert!(
         output.status.success(),
         "{command}: {}",
@@ -127,11 +113,7 @@ impl Resources {
         let status = std::fs::read_to_string("/proc/self/status").unwrap();
         Self {
             descriptors: std::fs::read_dir("/proc/self/fd").unwrap().count(),
-            pinned: status
-                .lines()
-                .find(|line| line.starts_with("VmPin"))
-                .unwrap()
-                .into(),
+            pinned: status.lines().find(|line| line.starts_with("VmPin")).unwrap().into(),
             kernel_objects: shell("rdma resource show"),
         }
     }
@@ -158,9 +140,7 @@ pub fn rerun_with(variables: &str) -> bool {
     }
     let (program, test) = (std::env::current_exe().unwrap(), std::thread::current());
     let test = test.name().unwrap();
-    let output = shell(&format!(
-        "RERUN=1 {variables} {program:?} --ignored --exact {test}"
-    ));
+    let output = shell(&format!("RERUN=1 {variables} {program:?} --ignored --exact {test}"));
     assert!(output.contains("1 passed"), "{output}");
     true
 }

@@ -24,12 +24,7 @@ fn post_empty_writes(
 ) -> Result<(), raw::PostError> {
     let mut chain = SendChain::with_capacity(count);
     for id in 0..count as u64 {
-        chain.write(
-            id,
-            Piece::default(),
-            RemoteAddress { address: 0, key: 0 },
-            flags,
-        );
+        chain.write(id, Piece::default(), RemoteAddress { address: 0, key: 0 }, flags);
     }
     // SAFETY: the requests name no memory, and these tests post no buffer beside them.
     unsafe { pair.post_raw(&mut chain) }
@@ -43,37 +38,20 @@ fn send_slots_are_freed_only_by_polling() {
     let full = post_empty_writes(&a.pair, 5, SendFlags::SIGNALED).unwrap_err();
     assert_eq!(full.posted, 3);
     assert_error(full, ErrorKind::QueueFull, &["queue is full"]);
-    assert_eq!(
-        a.completions
-            .poll_raw(&mut [WorkCompletion::default()])
-            .unwrap(),
-        1
-    );
-    assert_eq!(
-        post_empty_writes(&a.pair, 64, SendFlags::empty())
-            .unwrap_err()
-            .posted,
-        62
-    );
+    assert_eq!(a.completions.poll_raw(&mut [WorkCompletion::default()]).unwrap(), 1);
+    assert_eq!(post_empty_writes(&a.pair, 64, SendFlags::empty()).unwrap_err().posted, 62);
 }
 
 #[test]
 #[ignore = "needs tools/stand-in"]
 fn an_overrun_is_reported_by_polling_and_by_an_event() {
     let context = open("roce0");
-    let (domain, completions) = (
-        context.protection_domain().unwrap(),
-        context.completion_queue(2).unwrap(),
-    );
+    let (domain, completions) =
+        (context.protection_domain().unwrap(), context.completion_queue(2).unwrap());
     let pair = domain.queue_pair(&completions).build().unwrap();
-    pair.connect(&path(&pair, &pair), 0, pair.number(), 0)
-        .unwrap();
+    pair.connect(&path(&pair, &pair), 0, pair.number(), 0).unwrap();
     post_empty_writes(&pair, 3, SendFlags::SIGNALED).unwrap();
-    assert_error(
-        completions.poll().unwrap_err(),
-        ErrorKind::System,
-        &["overrun its 2 entries"],
-    );
+    assert_error(completions.poll().unwrap_err(), ErrorKind::System, &["overrun its 2 entries"]);
     let event = context.next_event().unwrap().unwrap();
     assert_eq!(
         (event.kind, event.cq_id),
@@ -86,10 +64,7 @@ fn an_overrun_is_reported_by_polling_and_by_an_event() {
 fn small_limits_are_found_and_kept() {
     let (a, b) = linked_on("small0");
     assert_eq!(a.pair.capacities().inline, 48);
-    let too_long = a
-        .pair
-        .post(Work::send(a.empty((64 << 10) + 1)))
-        .unwrap_err();
+    let too_long = a.pair.post(Work::send(a.empty((64 << 10) + 1))).unwrap_err();
     assert_error(too_long, ErrorKind::LimitExceeded, &["65537", "65536"]);
     let too_large = b.domain.buffer(65 << 20).unwrap_err();
     assert_error(too_large, ErrorKind::LimitExceeded, &["65 MiB", "64 MiB"]);
@@ -101,10 +76,7 @@ fn roce_v2_is_chosen_though_v1_comes_first_and_the_table_has_holes() {
     let context = open("roce0");
     let slots: Vec<_> = context.gids(1).unwrap().iter().map(|e| e.index).collect();
     assert_eq!(slots, [0, 1, 4, 5, 6, 7]);
-    assert_eq!(
-        context.best_gid(1, None).unwrap().to_string(),
-        "5 (192.0.2.11, RoCE v2)"
-    );
+    assert_eq!(context.best_gid(1, None).unwrap().to_string(), "5 (192.0.2.11, RoCE v2)");
     let peer = Gid::from("2001:db8::99".parse::<std::net::IpAddr>().unwrap());
     assert_eq!(context.best_gid(1, Some(peer)).unwrap().index, 7);
 }
@@ -113,30 +85,13 @@ fn roce_v2_is_chosen_though_v1_comes_first_and_the_table_has_holes() {
 #[ignore = "needs tools/stand-in"]
 fn infiniband_connects_by_lid_and_explains_its_idle_ports() {
     let (first, second) = (open("infiniband0"), open("second_port0"));
-    assert_error(
-        first.address(2, None).unwrap_err(),
-        ErrorKind::Unavailable,
-        &["subnet manager"],
-    );
-    assert_error(
-        second.address(1, None).unwrap_err(),
-        ErrorKind::Unavailable,
-        &["cable"],
-    );
-    assert_eq!(
-        first.pkey_index(1, 0x42).unwrap(),
-        3,
-        "full membership is preferred"
-    );
+    assert_error(first.address(2, None).unwrap_err(), ErrorKind::Unavailable, &["subnet manager"]);
+    assert_error(second.address(1, None).unwrap_err(), ErrorKind::Unavailable, &["cable"]);
+    assert_eq!(first.pkey_index(1, 0x42).unwrap(), 3, "full membership is preferred");
 
-    let (here, there) = (
-        first.address(1, None).unwrap(),
-        second.address(2, None).unwrap(),
-    );
-    let (out, back) = (
-        Path::between(&here, &there).unwrap(),
-        Path::between(&there, &here).unwrap(),
-    );
+    let (here, there) = (first.address(1, None).unwrap(), second.address(2, None).unwrap());
+    let (out, back) =
+        (Path::between(&here, &there).unwrap(), Path::between(&there, &here).unwrap());
     assert_eq!((out.global, out.remote_lid, back.port), (false, 0x103, 2));
     let (a, b) = (Side::new(&first), Side::new(&second));
     a.pair.connect(&out, 1, b.pair.number(), 2).unwrap();
@@ -146,11 +101,7 @@ fn infiniband_connects_by_lid_and_explains_its_idle_ports() {
     assert_eq!(b.next_success().bytes(), b"lid");
 
     let mixed = Path::between(&here, &open("roce0").address(1, None).unwrap());
-    assert_error(
-        mixed.unwrap_err(),
-        ErrorKind::Unreachable,
-        &["InfiniBand", "Ethernet"],
-    );
+    assert_error(mixed.unwrap_err(), ErrorKind::Unreachable, &["InfiniBand", "Ethernet"]);
 }
 
 #[test]
@@ -163,9 +114,7 @@ fn without_atomics_they_are_refused_and_the_rest_works() {
         &["no atomic"],
     );
     let memory = b.domain.expose(8, Access::REMOTE_READ).unwrap();
-    let refused = a
-        .pair
-        .post(Work::fetch_add(a.empty(8), memory.remote_address(), 1));
+    let refused = a.pair.post(Work::fetch_add(a.empty(8), memory.remote_address(), 1));
     assert_error(refused.unwrap_err(), ErrorKind::Unsupported, &["no atomic"]);
     a.run(Work::read(a.empty(8), memory.remote_address()));
 }
@@ -179,9 +128,7 @@ fn a_write_overtakes_a_read_unless_it_is_fenced() {
         memory.write(0, b"old").unwrap();
         let write = Work::write(a.filled(b"new"), memory.remote_address());
         let write = if fenced { write.fence() } else { write };
-        a.pair
-            .post_chain([Work::read(a.empty(3), memory.remote_address()), write])
-            .unwrap();
+        a.pair.post_chain([Work::read(a.empty(3), memory.remote_address()), write]).unwrap();
         assert_eq!(a.next_success().bytes(), expected);
     }
 }
@@ -214,20 +161,12 @@ fn unknown_codes_keep_their_numbers_and_the_device_stays_usable() {
     let port = context.port(1).unwrap();
     assert_eq!(context.device().node_type().to_string(), "unknown (42)");
     assert_eq!(port.link_layer.to_string(), "unknown (9)");
-    assert_eq!(
-        (port.width_code, port.speed_code, port.rate_gbps()),
-        (64, 3, None)
-    );
-    assert_eq!(
-        context.next_event().unwrap().unwrap().to_string(),
-        "unknown (77)"
-    );
+    assert_eq!((port.width_code, port.speed_code, port.rate_gbps()), (64, 3, None));
+    assert_eq!(context.next_event().unwrap().unwrap().to_string(), "unknown (77)");
 
     let memory = b.domain.expose(1, Access::REMOTE_READ).unwrap();
     a.run(Work::read(a.empty(1), memory.remote_address()));
-    a.pair
-        .post(Work::read(a.empty(2), memory.remote_address()))
-        .unwrap();
+    a.pair.post(Work::read(a.empty(2), memory.remote_address())).unwrap();
     assert_error(
         a.next().check().unwrap_err(),
         ErrorKind::WorkFailed,
@@ -251,14 +190,8 @@ fn devices_that_cannot_be_used_say_why() {
     );
     for (name, reason) in [("iwarp0", "iWARP"), ("efa0", "EFA")] {
         let context = open(name);
-        let builder = context
-            .protection_domain()
-            .unwrap()
-            .queue_pair(&context.completion_queue(1).unwrap());
-        assert_error(
-            builder.build().unwrap_err(),
-            ErrorKind::Unsupported,
-            &[name, reason],
-        );
+        let builder =
+            context.protection_domain().unwrap().queue_pair(&context.completion_queue(1).unwrap());
+        assert_error(builder.build().unwrap_err(), ErrorKind::Unsupported, &[name, reason]);
     }
 }

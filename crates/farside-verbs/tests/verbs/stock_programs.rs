@@ -40,11 +40,7 @@ fn stock_rping_validates_our_server() {
 #[ignore = "needs the lab"]
 fn stock_rping_serves_our_client() {
     let server = start("rping -s -a 203.0.113.1 -p 7175 -v");
-    eventually(|| {
-        shell("rdma resource show cm_id")
-            .contains("LISTEN")
-            .then_some(())
-    });
+    eventually(|| shell("rdma resource show cm_id").contains("LISTEN").then_some(()));
     rping::ping("203.0.113.1:7175".parse().unwrap(), 20).unwrap();
     assert!(finish(server).contains("server ping data: ping 19..."));
 }

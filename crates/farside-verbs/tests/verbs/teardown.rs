@@ -36,8 +36,7 @@ fn busy_objects(device: &Device) -> Vec<Box<dyn Any>> {
     let memory = domain.expose(8, Access::REMOTE_WRITE).unwrap();
     let builder = domain.queue_pair(&completions).sends(2);
     let pair = builder.shared_receive_queue(&shared).build().unwrap();
-    pair.connect(&path(&pair, &pair), 0, pair.number(), 0)
-        .unwrap();
+    pair.connect(&path(&pair, &pair), 0, pair.number(), 0).unwrap();
     shared.post_receive(0, domain.buffer(8).unwrap()).unwrap();
     completions.arm().unwrap();
     let write = Work::write(domain.buffer(8).unwrap(), memory.remote_address());
@@ -90,13 +89,7 @@ fn connections_leave_nothing_in_the_kernel() {
         let server = request.start_accept(&b.pair, b"").unwrap();
         client.wait(PATIENCE).unwrap().unwrap();
         a.pair.post(Work::send(a.empty(1))).unwrap();
-        vec![
-            Box::new(listener),
-            Box::new(client),
-            Box::new(server),
-            Box::new(a),
-            Box::new(b),
-        ]
+        vec![Box::new(listener), Box::new(client), Box::new(server), Box::new(a), Box::new(b)]
     };
     drop(connected());
     let before = Resources::now();

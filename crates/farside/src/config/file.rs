@@ -27,10 +27,7 @@ impl Config {
         })?;
         let text = decode(&bytes);
         let line_of = |offset| 1 + text.bytes().take(offset).filter(|&b| b == b'\n').count();
-        let origin = |offset| Origin::File {
-            path: path.to_owned(),
-            line: line_of(offset),
-        };
+        let origin = |offset| Origin::File { path: path.to_owned(), line: line_of(offset) };
         // The parser's own display quotes the line, which may hold the secret.
         let table = DeTable::parse(&text).map_err(|error| {
             let offset = error.span().map_or(0, |span| span.start);

@@ -13,14 +13,11 @@ use std::ffi::OsString;
 use std::fmt;
 use std::sync::Mutex;
 
-#[allow(unused_imports)]
-pub(crate) use secret::Secret;
 pub use setting::{Origin, Setting, UnknownSetting};
 pub use table::Config;
 use table::{LAUNCHER_VARIABLES, ROWS};
 pub use units::{parse_duration, parse_size};
-#[allow(unused_imports)]
-pub(crate) use value::{DeviceName, ReservedQpn};
+pub(crate) use value::ReservedQpn;
 
 use crate::{Error, ErrorKind, Result};
 
@@ -72,10 +69,7 @@ impl Config {
         match self.get(key) {
             Ok(setting) => {
                 let (name, value, origin) = (setting.name(), setting.value(), setting.origin());
-                invalid(format!(
-                    "cannot use {name}={value} {}: {why}",
-                    origin.place()
-                ))
+                invalid(format!("cannot use {name}={value} {}: {why}", origin.place()))
             }
             Err(error) => error,
         }
@@ -124,9 +118,7 @@ impl Config {
         // Any text is a valid secret, so this message cannot show one.
         if !(row.store)(self, text) {
             let (place, forms) = (origin.place(), row.forms);
-            return Err(invalid(format!(
-                "{name}={text:?} {place} is not valid (use {forms})"
-            )));
+            return Err(invalid(format!("{name}={text:?} {place} is not valid (use {forms})")));
         }
         self.origins[index] = origin;
         Ok(())

@@ -111,9 +111,7 @@ fn default_path() -> Result<PathBuf> {
 pub(super) fn read_or_make(path: &Path) -> Result<Secret> {
     let name = path.display();
     let failed = |verb: &str, cause: io::Error| {
-        invalid(format!(
-            "cannot {verb} the secret file {name}: {cause} ({OTHER_WAYS})"
-        ))
+        invalid(format!("cannot {verb} the secret file {name}: {cause} ({OTHER_WAYS})"))
     };
     let bytes = match read_small(path) {
         Err(missing) if missing.kind() == io::ErrorKind::NotFound => {
@@ -135,15 +133,9 @@ pub(super) fn read_or_make(path: &Path) -> Result<Secret> {
 /// nobody reads half a secret.
 fn make(path: &Path) -> io::Result<()> {
     let folder = path.parent().unwrap_or(Path::new("."));
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(folder)?;
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let text = format!("{MARK}1:{}\n", random_hex()?);
-    let fill = |mut file: &File| {
-        file.write_all(text.as_bytes())
-            .and_then(|()| file.sync_all())
-    };
+    let fill = |mut file: &File| file.write_all(text.as_bytes()).and_then(|()| file.sync_all());
     let mut options = OpenOptions::new();
     options.write(true).mode(0o600);
 

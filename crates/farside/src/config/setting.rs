@@ -121,11 +121,7 @@ impl UnknownSetting {
         // `max_by` keeps the last of equals, and the table lists the commoner setting first.
         let best = scored.rev().max_by(|a, b| a.0.total_cmp(&b.0));
         let suggestion = best.filter(|best| best.0 >= 0.6).map(|best| best.1);
-        Self {
-            name,
-            origin,
-            suggestion,
-        }
+        Self { name, origin, suggestion }
     }
 
     /// The name as it was typed.
@@ -149,10 +145,7 @@ impl UnknownSetting {
 impl fmt::Display for UnknownSetting {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (name, place, advice) = (&self.name, self.origin.place(), self.advice());
-        write!(
-            f,
-            "{name} {place} is not a setting, and is ignored ({advice})"
-        )
+        write!(f, "{name} {place} is not a setting, and is ignored ({advice})")
     }
 }
 

@@ -11,13 +11,7 @@ fn from(variables: &[(&str, &str)]) -> Result<Config> {
 fn from_file(bytes: impl AsRef<[u8]>, variables: &[(&str, &str)]) -> Result<Config> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, bytes).unwrap();
-    from(
-        &[
-            variables,
-            &[("FARSIDE_CONFIG", file.path().to_str().unwrap())],
-        ]
-        .concat(),
-    )
+    from(&[variables, &[("FARSIDE_CONFIG", file.path().to_str().unwrap())]].concat())
 }
 
 fn value(config: &Config, name: &str) -> String {
@@ -84,10 +78,7 @@ fn a_bad_value_is_refused_with_its_name_origin_and_forms() {
         ("FARSIDE_PEER_TIMEOUT", "1,5s"),
         ("FARSIDE_PEER_TIMEOUT", "1.2.3s"),
         ("FARSIDE_PEER_TIMEOUT", "169h"),
-        (
-            "FARSIDE_PEER_TIMEOUT",
-            "99999999999999999999999999999999999h",
-        ),
+        ("FARSIDE_PEER_TIMEOUT", "99999999999999999999999999999999999h"),
         ("FARSIDE_POOL_LIMIT", "1.5"),
         ("FARSIDE_POOL_LIMIT", "9999999T"),
         ("FARSIDE_AUTH", "maybe"),
@@ -96,10 +87,7 @@ fn a_bad_value_is_refused_with_its_name_origin_and_forms() {
         ("FARSIDE_LOG", "verbose"),
     ] {
         let forms = Config::default().get(name).unwrap().forms().to_owned();
-        refused(
-            from(&[(name, typed)]),
-            &[name, typed, "environment", &forms],
-        );
+        refused(from(&[(name, typed)]), &[name, typed, "environment", &forms]);
     }
 }
 
@@ -134,9 +122,7 @@ fn a_misspelt_name_gets_a_suggestion() {
         ("FARSIDE_ZEBRA", None),
     ] {
         let config = from(&[(typed, "tcp"), ("FARSIDE_JOB", "1"), ("PATH", "/")]).unwrap();
-        let [unknown] = config.unknown() else {
-            panic!("{:?}", config.unknown())
-        };
+        let [unknown] = config.unknown() else { panic!("{:?}", config.unknown()) };
         assert_eq!((unknown.name(), unknown.suggestion()), (typed, meant));
     }
     refused(Config::default().set("pkye", "1"), &["did you mean pkey?"]);
@@ -185,11 +171,7 @@ fn the_secret_is_never_shown() {
     let config = from(&[("FARSIDE_SECRET", "hunter2"), ("FARSIDE_SECRT", "hunter2")]).unwrap();
     let (settings, secret) = (config.settings(), config.secret().unwrap());
     let mut shown = format!("{config:?} {settings:?} {secret:?} {:?}", config.unknown());
-    for text in [
-        "secret = hunter2",
-        "secret = \"hunter2",
-        "secret = ['hunter2']",
-    ] {
+    for text in ["secret = hunter2", "secret = \"hunter2", "secret = ['hunter2']"] {
         shown += &refused(from_file(text, &[]), &["line 1"]);
     }
     assert!(!shown.contains("hunter2"), "{shown}");
@@ -206,23 +188,14 @@ fn a_secret_file_and_a_variable_with_its_text_give_the_version_1_key() {
     let expected = blake3::derive_key("farside shared secret, version 1", b"farside-secret-v1:ab");
     fs::write(&file, "\u{feff}farside-secret-v1:ab\r\n").unwrap();
     assert_eq!(key_of("FARSIDE_SECRET_FILE", path).unwrap(), expected);
-    assert_eq!(
-        key_of("FARSIDE_SECRET", "farside-secret-v1:ab").unwrap(),
-        expected
-    );
+    assert_eq!(key_of("FARSIDE_SECRET", "farside-secret-v1:ab").unwrap(), expected);
 
     fs::write(&file, "farside-secret-v2:ab").unwrap();
     refused(key_of("FARSIDE_SECRET_FILE", path), &[path, "later"]);
     fs::write(&file, "\n").unwrap();
     refused(key_of("FARSIDE_SECRET_FILE", path), &[path, "empty"]);
     refused(key_of("FARSIDE_SECRET_FILE", "/nonexistent"), &["No such"]);
-    assert!(
-        from(&[("FARSIDE_AUTH", "off")])
-            .unwrap()
-            .secret()
-            .unwrap()
-            .is_none()
-    );
+    assert!(from(&[("FARSIDE_AUTH", "off")]).unwrap().secret().unwrap().is_none());
 }
 
 #[test]
@@ -242,11 +215,7 @@ fn racing_ranks_make_one_private_secret_file() {
         secret::read_or_make(&path).unwrap()
     };
     let secrets = thread::scope(|s| [(); 8].map(|()| s.spawn(rank)).map(|t| t.join().unwrap()));
-    assert!(
-        secrets
-            .iter()
-            .all(|secret| secret.key() == secrets[0].key())
-    );
+    assert!(secrets.iter().all(|secret| secret.key() == secrets[0].key()));
     assert!(secrets[0].remedy().contains(path.to_str().unwrap()));
     assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     assert_eq!(path.parent().unwrap().read_dir().unwrap().count(), 1);

@@ -64,18 +64,12 @@ fn quantity(text: &str, scale: impl Fn(&str, &str) -> Option<u64>) -> Option<u64
     let (whole, fraction) = number.split_once('.').unwrap_or((&number, ""));
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
     let divisor = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
-    (digits.checked_mul(scale.into())? / divisor)
-        .try_into()
-        .ok()
+    (digits.checked_mul(scale.into())? / divisor).try_into().ok()
 }
 
 pub(super) fn show_size(size: usize) -> String {
     let units = [("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20)];
-    in_largest(
-        size as u128,
-        units.into_iter().chain([("KiB", 1 << 10)]),
-        "",
-    )
+    in_largest(size as u128, units.into_iter().chain([("KiB", 1 << 10)]), "")
 }
 
 pub(super) fn show_duration(time: Duration) -> String {

@@ -18,6 +18,7 @@ pub enum Transport {
 }
 
 impl Transport {
+    /// In the order of the variants, whose numbers are part of the wire format.
     pub(crate) const ALL: [Self; 3] = [Self::Shm, Self::Verbs, Self::Tcp];
 
     /// The name used in settings and on the command line.

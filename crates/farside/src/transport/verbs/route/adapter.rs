@@ -153,11 +153,7 @@ impl Adapter {
             ReservedQpn::Try => Reservation::Try,
         };
         let numbers = HandshakeNumbers::new(&self.device, policy)?;
-        tracing::debug!(
-            device = self.name,
-            reserved = numbers.reserves(),
-            "handshake QP numbers"
-        );
+        tracing::debug!(device = self.name, reserved = numbers.reserves(), "handshake QP numbers");
         self.numbers.get_or_init(|| numbers).take()
     }
 }
@@ -176,10 +172,7 @@ fn named<'a>(all: &'a [Device], name: &str, config: &Config) -> Result<&'a Devic
             Err(why) if names.is_empty() => format!("this host has none: {why}"),
             _ => format!("this host has {}", names.join(", ")),
         };
-        config.refuse(
-            "devices",
-            format!("no RDMA device is named {name}; {advice}"),
-        )
+        config.refuse("devices", format!("no RDMA device is named {name}; {advice}"))
     })
 }
 

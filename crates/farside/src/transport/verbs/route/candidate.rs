@@ -203,12 +203,7 @@ impl Offer {
                 allowed: from.flag()?,
             });
         }
-        Some(Self {
-            candidates,
-            marks,
-            lacks,
-            has_active_port,
-        })
+        Some(Self { candidates, marks, lacks, has_active_port })
     }
 }
 
@@ -249,20 +244,8 @@ impl Candidate {
 
 impl fmt::Display for Candidate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let PortAddress {
-            port,
-            gid,
-            gid_index,
-            lid,
-            ..
-        } = self.address;
-        write!(
-            f,
-            "{}:{port} GID {gid_index} ({}, {}",
-            self.device,
-            gid.ip(),
-            self.kind
-        )?;
+        let PortAddress { port, gid, gid_index, lid, .. } = self.address;
+        write!(f, "{}:{port} GID {gid_index} ({}, {}", self.device, gid.ip(), self.kind)?;
         if self.is_infiniband() {
             write!(f, ", LID {lid}")?;
         }

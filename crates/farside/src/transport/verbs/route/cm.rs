@@ -17,11 +17,7 @@ use super::negotiate::Attempt;
 type Token = [u8; 16];
 
 pub(super) fn find_path(talk: &mut dyn Talk, attempt: &Attempt, is_client: bool) -> Step<Path> {
-    let established = if is_client {
-        connect(talk, attempt)?
-    } else {
-        accept(talk, attempt)?
-    };
+    let established = if is_client { connect(talk, attempt)? } else { accept(talk, attempt)? };
     // Each side holds its connection until the other has seen it established too.
     let checked = established.and_then(|c| Ok((checked_path(&c, attempt)?, c)));
     Ok(confirm(talk, checked)?.0)
@@ -107,9 +103,7 @@ fn checked_path(connection: &Connection, attempt: &Attempt) -> Step<Path> {
         || (path.global && !same_gids)
     {
         let (device, port, index) = (&route.device, path.port, path.gid_index);
-        return Err(Setback::Failed(format!(
-            "it chose {device}:{port} GID {index}"
-        )));
+        return Err(Setback::Failed(format!("it chose {device}:{port} GID {index}")));
     }
     path.gid_index = local.gid_index;
     path.mtu = path.mtu.min(local.mtu).min(remote.mtu);

@@ -49,8 +49,6 @@ pub(crate) struct Route {
     /// The most bytes in one request: the least of both ports.
     pub(crate) max_message: usize,
     pub(crate) peer_has_atomics: bool,
-    /// The [`Adapter::index`] of the peer's end.
-    pub(crate) peer_adapter: usize,
     gid: verbs::Gid,
     path: verbs::Path,
 }
@@ -77,7 +75,6 @@ impl Route {
             adapter: adapter.clone(),
             max_message: local.max_message.min(remote.max_message) as usize,
             peer_has_atomics: remote.has_atomics,
-            peer_adapter: remote.adapter.into(),
             gid: local.address.gid,
             path,
         }

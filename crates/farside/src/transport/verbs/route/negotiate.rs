@@ -62,22 +62,11 @@ pub(crate) fn negotiate(
     });
     let outcome = agree(talk, encoded).and_then(|((adapters, mine), theirs)| {
         let theirs = Offer::decode(&theirs).ok_or_else(malformed)?;
-        Negotiation {
-            config,
-            adapters,
-            is_client,
-            mine,
-            theirs,
-            deadline,
-        }
-        .run(talk)
+        Negotiation { config, adapters, is_client, mine, theirs, deadline }.run(talk)
     });
     match outcome {
         Ok(route) => Ok(Ok(route)),
-        Err(Setback::Failed(reason)) => Ok(Err(Unusable {
-            reason,
-            had_active_port,
-        })),
+        Err(Setback::Failed(reason)) => Ok(Err(Unusable { reason, had_active_port })),
         Err(Setback::Fatal(error)) => Err(error),
     }
 }
@@ -103,10 +92,7 @@ fn offer(
         offer.candidates.retain(|c| c.ip.map(|ip| ip.0) == source);
         if offer.candidates.is_empty() {
             let all: Vec<_> = all.iter().map(|ip| ip.0.to_string()).collect();
-            let why = format!(
-                "no usable RDMA port has it (they have [{}])",
-                all.join(", ")
-            );
+            let why = format!("no usable RDMA port has it (they have [{}])", all.join(", "));
             return Err(config.refuse("rdma_cm_source_address", why).into());
         }
     }
@@ -117,18 +103,11 @@ impl Negotiation<'_> {
     fn run(&self, talk: &mut dyn Talk) -> Step<Route> {
         for (offer, place) in [(&self.mine, ""), (&self.theirs, "at the peer, ")] {
             if offer.candidates.is_empty() {
-                return Err(Setback::Failed(format!(
-                    "{place}{}",
-                    offer.lacks.join("; ")
-                )));
+                return Err(Setback::Failed(format!("{place}{}", offer.lacks.join("; "))));
             }
         }
         let ranked = match self.is_client {
-            true => rank::pairs(
-                &self.mine.candidates,
-                &self.theirs.candidates,
-                rank::source_for,
-            ),
+            true => rank::pairs(&self.mine.candidates, &self.theirs.candidates, rank::source_for),
             false => Vec::new(),
         };
         let is_allowed = |pair: &Pair| self.ends(*pair).is_ok_and(|e| e[0].allowed && e[1].allowed);
@@ -137,9 +116,7 @@ impl Negotiation<'_> {
         let mut failures = Vec::new();
         loop {
             let in_time = failures.len() < 2 || started.elapsed() < SEARCH_TIME;
-            let next = untried
-                .next()
-                .filter(|_| in_time && failures.len() < MOST_ATTEMPTS);
+            let next = untried.next().filter(|_| in_time && failures.len() < MOST_ATTEMPTS);
             let (order, pair) = match next {
                 Some(pair) => (TRY, Some(pair)),
                 None => (STOP, ranked.first().copied()),
@@ -180,25 +157,14 @@ impl Negotiation<'_> {
 
     /// This side's candidate, then the peer's.
     fn ends(&self, [client, server]: Pair) -> Result<[&Candidate; 2]> {
-        let (mine, theirs) = if self.is_client {
-            (client, server)
-        } else {
-            (server, client)
-        };
-        let ends = self
-            .mine
-            .candidates
-            .get(mine)
-            .zip(self.theirs.candidates.get(theirs));
+        let (mine, theirs) = if self.is_client { (client, server) } else { (server, client) };
+        let ends = self.mine.candidates.get(mine).zip(self.theirs.candidates.get(theirs));
         ends.map(Into::into).ok_or_else(malformed)
     }
 
     fn attempt(&self, talk: &mut dyn Talk, ends: [&Candidate; 2]) -> Step<Route> {
         let [local, remote] = ends;
-        let adapter = self
-            .adapters
-            .iter()
-            .find(|a| a.index == usize::from(local.adapter));
+        let adapter = self.adapters.iter().find(|a| a.index == usize::from(local.adapter));
         let mut attempt = Attempt {
             config: self.config,
             adapter: adapter.ok_or_else(malformed)?,
@@ -213,10 +179,7 @@ impl Negotiation<'_> {
             Ok(path) => (Ok(path), "RDMA-CM"),
             Err(Setback::Failed(why)) => {
                 tracing::debug!("RDMA-CM found no path: {why}");
-                (
-                    verbs::Path::between(&local.address, &remote.address),
-                    "direct exchange",
-                )
+                (verbs::Path::between(&local.address, &remote.address), "direct exchange")
             }
             Err(fatal) => return Err(fatal),
         };

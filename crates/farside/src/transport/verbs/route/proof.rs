@@ -69,9 +69,7 @@ fn transfer(talk: &mut dyn Talk, attempt: &Attempt, route: &Route) -> Step<u8> {
     let mut path = route.path;
     (path.ack_timeout, path.retries) = (15, 7);
     let number = u32::from_le_bytes(number);
-    let connected = probe
-        .pair
-        .connect(&path, psn(&probe.seed), number, psn(&seed));
+    let connected = probe.pair.connect(&path, psn(&probe.seed), number, psn(&seed));
     confirm(talk, connected.map_err(Setback::from))?;
     // The wait starts once both have posted, so a peer that is slow to get there does no harm.
     confirm(talk, probe.send())?;
@@ -95,24 +93,16 @@ impl Probe {
         let pair = builder.inline(0).port(route.port()).build()?;
         let lengths = [16, 4096].map(|len| route.max_message.min(len));
         for (id, len) in (0..).zip(lengths) {
-            pair.post_receive(id, domain.buffer(len)?)
-                .map_err(verbs::Error::from)?;
+            pair.post_receive(id, domain.buffer(len)?).map_err(verbs::Error::from)?;
         }
-        Ok(Self {
-            pair,
-            completions,
-            seed: random()?,
-            lengths,
-        })
+        Ok(Self { pair, completions, seed: random()?, lengths })
     }
 
     fn send(&self) -> Step<()> {
         for len in self.lengths {
             let mut buffer = self.pair.domain().buffer(len)?;
             buffer.copy_from_slice(&pattern(&self.seed, len));
-            self.pair
-                .post(Work::send(buffer).id(SEND))
-                .map_err(verbs::Error::from)?;
+            self.pair.post(Work::send(buffer).id(SEND)).map_err(verbs::Error::from)?;
         }
         Ok(())
     }
@@ -150,9 +140,6 @@ fn psn(seed: &Seed) -> u32 {
 
 fn pattern(seed: &Seed, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
-    blake3::Hasher::new()
-        .update(seed)
-        .finalize_xof()
-        .fill(&mut bytes);
+    blake3::Hasher::new().update(seed).finalize_xof().fill(&mut bytes);
     bytes
 }

@@ -13,11 +13,7 @@ pub(super) type Pair = [usize; 2];
 
 /// The address that the routing table would send from. No packet is sent.
 pub(super) fn source_for(peer: IpAddr) -> Option<IpAddr> {
-    let any: IpAddr = if peer.is_ipv4() {
-        [0; 4].into()
-    } else {
-        [0_u8; 16].into()
-    };
+    let any: IpAddr = if peer.is_ipv4() { [0; 4].into() } else { [0_u8; 16].into() };
     let socket = UdpSocket::bind((any, 0)).ok()?;
     socket.connect((peer, 4791)).ok()?;
     Some(socket.local_addr().ok()?.ip())
@@ -33,19 +29,11 @@ pub(super) fn pairs(
     for (s, server) in servers.iter().enumerate() {
         let target = server.ip.filter(|_| !server.is_link_local());
         let source = target.and_then(|(ip, _)| source_for(ip));
-        for (c, client) in clients
-            .iter()
-            .enumerate()
-            .filter(|(_, c)| can_talk(c, server))
-        {
+        for (c, client) in clients.iter().enumerate().filter(|(_, c)| can_talk(c, server)) {
             let routed = source.is_some() && client.ip.map(|ip| ip.0) == source;
             let tcp_ends = u8::from(client.carries_tcp) + u8::from(server.carries_tcp);
             let likely = routed || tcp_ends == 2 || are_neighbours(client, server);
-            let class = (
-                client.is_link_local(),
-                !likely,
-                client.kind == GidType::ROCE_V1,
-            );
+            let class = (client.is_link_local(), !likely, client.kind == GidType::ROCE_V1);
             let gbps = client.gbps.min(server.gbps);
             let within_class = (
                 u16::from(client.preference) + u16::from(server.preference),
@@ -67,10 +55,7 @@ pub(super) fn pairs(
     let spread = ranked.into_iter().map(|(class, _, [c, s])| {
         let ports = (port(&clients[c]), port(&servers[s]));
         let usable = clients[c].allowed && servers[s].allowed;
-        let earlier = seen
-            .entry((ports, usable))
-            .and_modify(|n| *n += 1)
-            .or_insert(0);
+        let earlier = seen.entry((ports, usable)).and_modify(|n| *n += 1).or_insert(0);
         ((class, *earlier), [c, s])
     });
     let mut spread: Vec<_> = spread.collect();

@@ -75,27 +75,18 @@ fn the_users_order_beats_infiniband_which_beats_the_tcp_route() {
         ends
     };
     let (mut clients, servers) = (host(1), host(2));
-    let first = [
-        "fe80::1 fe80::2 InfiniBand",
-        "203.0.113.1 203.0.113.2 RoCE v2",
-    ];
+    let first = ["fe80::1 fe80::2 InfiniBand", "203.0.113.1 203.0.113.2 RoCE v2"];
     assert_eq!(order(&clients, &servers, None)[..2], first);
     (clients[1].preference, clients[2].preference) = (1, 2);
-    assert_eq!(
-        order(&clients, &servers, None)[0],
-        "192.0.2.1 192.0.2.2 RoCE v2"
-    );
+    assert_eq!(order(&clients, &servers, None)[0], "192.0.2.1 192.0.2.2 RoCE v2");
 }
 
 #[test]
 fn the_largest_offer_fits_a_message_and_no_part_of_one_causes_a_panic() {
     let mut longest = candidate(7, "2001:db8::1", GidType::ROCE_V2);
     longest.device = "x".repeat(24);
-    let offer = Offer {
-        candidates: vec![longest; 40],
-        lacks: vec!["y".repeat(600)],
-        ..Offer::default()
-    };
+    let offer =
+        Offer { candidates: vec![longest; 40], lacks: vec!["y".repeat(600)], ..Offer::default() };
     let bytes = offer.encode();
     assert!(bytes.len() < 4096, "{}", bytes.len());
     assert_eq!(Offer::decode(&bytes).as_ref(), Some(&offer));
@@ -125,16 +116,11 @@ fn both(sides: [(&Adapters, &Config); 2]) -> [Result<Result<Route, Unusable>>; 2
         let (adapters, config) = sides[usize::from(!is_client)];
         let address = "127.0.0.1:1".parse().unwrap();
         let deadline = Instant::now() + Duration::from_secs(60);
-        negotiate(
-            adapters, config, is_client, &mut line, address, address, deadline,
-        )
+        negotiate(adapters, config, is_client, &mut line, address, address, deadline)
     };
     thread::scope(|scope| {
         let server = scope.spawn(|| side(false, Line(to_client, from_client)));
-        [
-            side(true, Line(to_server, from_server)),
-            server.join().unwrap(),
-        ]
+        [side(true, Line(to_server, from_server)), server.join().unwrap()]
     })
 }
 
@@ -145,11 +131,7 @@ fn both_sides_hear_of_one_sides_wrong_setting() {
     let errors = both([(&adapters, &right), (&adapters, &wrong)]).map(Result::unwrap_err);
     let kinds = errors.each_ref().map(Error::kind);
     assert_eq!(kinds, [ErrorKind::Unreachable, ErrorKind::InvalidSetting]);
-    assert!(
-        errors
-            .iter()
-            .all(|e| e.to_string().contains("nonexistent0"))
-    );
+    assert!(errors.iter().all(|e| e.to_string().contains("nonexistent0")));
 }
 
 #[test]
@@ -159,9 +141,7 @@ fn an_interface_is_matched_by_its_whole_name() {
     Adapters::check(&config).unwrap();
     config.set("interfaces", "l").unwrap();
     let error = Adapters::check(&config).unwrap_err().to_string();
-    let (_, listed) = error
-        .split_once("no interface is named l; this host has")
-        .unwrap();
+    let (_, listed) = error.split_once("no interface is named l; this host has").unwrap();
     assert!(listed.contains(" lo"), "{error}");
 }
 
@@ -175,14 +155,9 @@ fn carry_a_message(routes: [&Route; 2]) {
     routes[1].connect(&receiver, 2, sender.number(), 1).unwrap();
     let mut message = sender.domain().buffer(5).unwrap();
     message.copy_from_slice(b"hello");
-    receiver
-        .post_receive(0, receiver.domain().buffer(5).unwrap())
-        .unwrap();
+    receiver.post_receive(0, receiver.domain().buffer(5).unwrap()).unwrap();
     sender.post(Work::send(message)).unwrap();
-    assert_eq!(
-        completions.wait(Duration::from_secs(30)).unwrap().bytes(),
-        b"hello"
-    );
+    assert_eq!(completions.wait(Duration::from_secs(30)).unwrap().bytes(), b"hello");
 }
 
 #[test]

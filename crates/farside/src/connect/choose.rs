@@ -1,0 +1,172 @@
+//! Introductions, and the choice of the best transport that proves to work.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::Once;
+use std::time::{Duration, Instant};
+
+use socket2::SockRef;
+
+use super::Connection;
+use super::auth::Role;
+use super::stream::Stream;
+use crate::commons::Commons;
+use crate::protocol::handshake::Introduction;
+use crate::sys::Fd;
+use crate::transport::shm::{self, ShmLink};
+use crate::transport::tcp::TcpLink;
+use crate::transport::verbs::VerbsLink;
+use crate::transport::verbs::route::{self, Route};
+use crate::transport::{Link, Talk};
+use crate::{Error, ErrorKind, Result, Transport};
+
+/// Why an endpoint does not use a transport that would have been better.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PassedOver {
+    /// The transport.
+    pub transport: Transport,
+    /// What stood in its way.
+    pub reason: String,
+}
+
+impl fmt::Display for PassedOver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.transport, self.reason)
+    }
+}
+
+/// A connection that lacks only the server's consent.
+pub(super) struct Agreement {
+    pub(super) socket: Fd,
+    pub(super) address: SocketAddr,
+    /// What the peer brought.
+    pub(super) data: Vec<u8>,
+    local_address: SocketAddr,
+    choice: Choice,
+    passed_over: Vec<PassedOver>,
+    peer_timeout: Duration,
+}
+
+enum Choice {
+    Shm(ShmLink),
+    Verbs(Route),
+    Tcp,
+}
+
+/// Both ends call this once they are authenticated.
+pub(super) fn agree(
+    commons: &Commons,
+    socket: Fd,
+    role: Role,
+    data: &[u8],
+    deadline: Instant,
+) -> Result<Agreement> {
+    let config = &commons.config;
+    let (address, local_address) =
+        addresses(&socket).map_err(|cause| Error::system("read a socket's addresses", cause))?;
+    let mut stream = Stream { socket: socket.as_fd(), deadline };
+    let ours = Introduction {
+        peer_timeout: config.peer_timeout,
+        transports: config.transports.clone(),
+        data: data.to_vec(),
+    };
+    stream.send(&ours.encode())?;
+    let theirs = Introduction::decode(&stream.recv()?)?;
+
+    let order = if role == Role::Client { &ours.transports } else { &theirs.transports };
+    let mut passed_over = Vec::new();
+    for transport in candidates(order) {
+        let attempt = match transport {
+            _ if !ours.transports.contains(&transport) => {
+                Err("FARSIDE_TRANSPORTS does not allow it on this side".into())
+            }
+            _ if !theirs.transports.contains(&transport) => {
+                Err("the peer's FARSIDE_TRANSPORTS does not allow it".into())
+            }
+            Transport::Shm => shm::attach(role, &mut stream)?.map(Choice::Shm),
+            Transport::Verbs => {
+                let is_client = role == Role::Client;
+                let route = route::negotiate(
+                    &commons.adapters,
+                    config,
+                    is_client,
+                    &mut stream,
+                    local_address,
+                    address,
+                    deadline,
+                )?;
+                route.map(Choice::Verbs).map_err(|unusable| {
+                    static WARNED: Once = Once::new();
+                    if unusable.had_active_port && ours.transports.last() != Some(&transport) {
+                        WARNED.call_once(|| {
+                            tracing::warn!(
+                                "RDMA is not used with {address}, although a port is active: {}",
+                                unusable.reason
+                            )
+                        });
+                    }
+                    unusable.reason
+                })
+            }
+            Transport::Tcp => Ok(Choice::Tcp),
+        };
+        match attempt {
+            Ok(choice) => {
+                let Introduction { data, peer_timeout, .. } = theirs;
+                return Ok(Agreement {
+                    socket,
+                    address,
+                    data,
+                    local_address,
+                    choice,
+                    passed_over,
+                    peer_timeout,
+                });
+            }
+            Err(reason) => passed_over.push(PassedOver { transport, reason }),
+        }
+    }
+    let reasons: Vec<_> = passed_over.iter().map(PassedOver::to_string).collect();
+    Err(Error::new(
+        ErrorKind::Unreachable,
+        format!("no allowed transport works: {}", reasons.join("; ")),
+    ))
+}
+
+/// The client's transports in its order. Those that it forbids stand where they usually would, so
+/// that an endpoint can say why it passed them over.
+fn candidates(allowed: &[Transport]) -> Vec<Transport> {
+    let mut allowed_in_order = allowed.iter().copied();
+    let place =
+        |usual| if allowed.contains(&usual) { allowed_in_order.next() } else { Some(usual) };
+    Transport::ALL.into_iter().filter_map(place).collect()
+}
+
+/// The peer's address, then ours.
+fn addresses(socket: &Fd) -> std::io::Result<(SocketAddr, SocketAddr)> {
+    let plain = |address: socket2::SockAddr| {
+        let mut address = address.as_socket().ok_or(std::io::ErrorKind::InvalidData)?;
+        address.set_ip(address.ip().to_canonical());
+        std::io::Result::Ok(address)
+    };
+    let socket = SockRef::from(socket);
+    Ok((plain(socket.peer_addr()?)?, plain(socket.local_addr()?)?))
+}
+
+impl Agreement {
+    pub(super) fn into_connection(self) -> Connection {
+        let Self { socket, address, local_address, choice, passed_over, peer_timeout, .. } = self;
+        let (transport, paths, link) = match choice {
+            Choice::Shm(link) => (Transport::Shm, Vec::new(), Link::Shm(link)),
+            Choice::Verbs(route) => (
+                Transport::Verbs,
+                vec![route.path()],
+                Link::Verbs(Box::new(VerbsLink::new(socket, route))),
+            ),
+            Choice::Tcp => (Transport::Tcp, Vec::new(), Link::Tcp(TcpLink::new(socket))),
+        };
+        Connection { link, transport, address, local_address, paths, passed_over, peer_timeout }
+    }
+}

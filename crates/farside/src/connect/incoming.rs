@@ -1,0 +1,68 @@
+//! A caller that waits to be accepted.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::choose::Agreement;
+use super::stream::Stream;
+use super::{ACCEPTED, Connection, LONGEST_DATA, REJECTED};
+use crate::commons::Commons;
+use crate::sys::wait_readable;
+use crate::transport::Talk;
+use crate::{Error, ErrorKind, Result};
+
+/// A caller that has proved the secret. Any worker of the same context may
+/// [`accept`](crate::Worker::accept) it, on any thread. Dropping it turns the caller down.
+pub struct Incoming(Box<(Agreement, Arc<Commons>)>);
+
+impl Incoming {
+    pub(super) fn new(agreement: Agreement, commons: Arc<Commons>) -> Self {
+        Self(Box::new((agreement, commons)))
+    }
+
+    /// Where it calls from.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.0.0.address
+    }
+
+    /// What it gave to [`Worker::connect_with`](crate::Worker::connect_with).
+    pub fn data(&self) -> &[u8] {
+        &self.0.0.data
+    }
+
+    /// Turns the caller down. Its error shows `reason`.
+    pub fn reject(self, reason: &str) {
+        _ = self
+            .answer(&[&[REJECTED], &reason.as_bytes()[..reason.len().min(LONGEST_DATA)]].concat());
+    }
+
+    /// False once the caller has given up.
+    pub(crate) fn is_waiting(&self) -> bool {
+        !wait_readable([self.0.0.socket.as_fd()], Some(Duration::ZERO))
+    }
+
+    pub(crate) fn accept(self, commons: &Arc<Commons>) -> Result<Connection> {
+        if !Arc::ptr_eq(commons, &self.0.1) {
+            let text = "cannot accept a caller of another context (make the worker from the listener's context)";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        // If the caller has gone meanwhile, its endpoint tells of that like of any later loss.
+        _ = self.answer(&[ACCEPTED]);
+        Ok(self.0.0.into_connection())
+    }
+
+    /// The socket is empty, so this does not wait.
+    fn answer(&self, message: &[u8]) -> Result<()> {
+        self.0.1.birth.check()?;
+        Stream { socket: self.0.0.socket.as_fd(), deadline: Instant::now() }.send(message)
+    }
+}
+
+impl fmt::Debug for Incoming {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Incoming").field("peer_addr", &self.peer_addr()).finish_non_exhaustive()
+    }
+}

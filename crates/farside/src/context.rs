@@ -1,0 +1,92 @@
+//! The root of all other handles.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::commons::Commons;
+use crate::service::Service;
+use crate::{Access, Buf, Config, Region, RegionBuilder, Result, Shared, Worker};
+
+/// Settings, devices, registered memory and the service thread. Clones share them.
+///
+/// A process needs only one. Workers made from it keep it alive.
+#[derive(Clone)]
+pub struct Context(pub(crate) Arc<Parts>);
+
+pub(crate) struct Parts {
+    pub(crate) commons: Arc<Commons>,
+    service: Option<Service>,
+}
+
+impl Context {
+    /// Makes a context with the settings of the environment. See [`Config::from_env`].
+    pub fn new() -> Result<Self> {
+        Self::with_config(Config::from_env()?)
+    }
+
+    /// Makes a context with the given settings.
+    pub fn with_config(config: Config) -> Result<Self> {
+        Ok(Self(Arc::new(Parts {
+            commons: Arc::new(Commons::new(config)?),
+            service: Some(Service::start()?),
+        })))
+    }
+
+    /// Its settings.
+    pub fn config(&self) -> &Config {
+        &self.0.commons.config
+    }
+
+    /// Makes a worker for the calling thread. Its operations take no lock.
+    pub fn worker(&self) -> Result<Worker> {
+        Worker::new(self)
+    }
+
+    /// Makes a worker that any thread or task may use. Each of its operations takes a mutex.
+    pub fn shared_worker(&self) -> Result<Worker<Shared>> {
+        Worker::new(self)
+    }
+
+    /// Makes a region of `len` zeroed bytes, to which peers may be given the rights in `access`.
+    pub fn region(&self, len: usize, access: Access) -> Result<Region> {
+        self.region_builder(access).build(len)
+    }
+
+    /// Starts to make a region with further choices.
+    pub fn region_builder(&self, access: Access) -> RegionBuilder {
+        RegionBuilder::new(self.0.commons.clone(), access)
+    }
+
+    /// Takes a buffer of `len` bytes from the pool. It holds zeros, or what an earlier buffer left.
+    pub fn buf(&self, len: usize) -> Result<Buf> {
+        self.0.commons.pool.take(len)
+    }
+
+    /// Turns a vector into a buffer, with no copy. Each adapter registers it once, when it first needs it.
+    pub fn register(&self, bytes: Vec<u8>) -> Buf {
+        Buf::adopt(bytes)
+    }
+
+    pub(crate) fn engine(&self, has_owner: bool) -> Result<Arc<crate::engine::Core>> {
+        self.0.commons.birth.check()?;
+        self.0
+            .service
+            .as_ref()
+            .expect("only dropping takes the service")
+            .engine(self.0.commons.clone(), has_owner)
+    }
+}
+
+impl Drop for Parts {
+    fn drop(&mut self) {
+        if !self.commons.birth.is_here() {
+            std::mem::forget((self.service.take(), self.commons.clone()));
+        }
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,311 @@
+//! A connection to one peer.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::engine::peer::{Info, PeerId};
+use crate::engine::slots::Parcel;
+use crate::memory::shared::Span;
+use crate::message::{self, USER_SPACE};
+use crate::protocol::frame::LONGEST_ACTIVE_HEADER;
+use crate::request::outcome;
+use crate::worker::Handle;
+use crate::{
+    Counters, Envelope, Error, ErrorKind, Incoming, Key, Local, Mode, Owned, PassedOver, Path,
+    Received, Region, RemoteRegion, Request, Result, Sink, Source, Tag, Transport, Until, lend,
+    watch,
+};
+
+/// Names an endpoint. No other endpoint of this process ever gets the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct EndpointId(pub(crate) u64);
+
+impl From<EndpointId> for u64 {
+    fn from(id: EndpointId) -> Self {
+        id.0
+    }
+}
+
+/// A connection to a peer. Clones share it.
+///
+/// When its last clone and its last [`RemoteRegion`] are dropped, it closes in the background.
+pub struct Endpoint<M: Mode = Local>(pub(crate) M::Ptr<Tie<M>>);
+
+/// One of the handles that the engine counts.
+pub struct Tie<M: Mode> {
+    pub(crate) home: Handle<M>,
+    pub(crate) id: PeerId,
+    pub(crate) info: Arc<Info>,
+}
+
+impl<M: Mode> Endpoint<M> {
+    fn new(home: &Handle<M>, info: Arc<Info>) -> Self {
+        Self(Tie { home: home.clone(), id: info.id, info }.into())
+    }
+
+    pub(crate) fn accept(home: &Handle<M>, incoming: Incoming) -> Result<Self> {
+        let connection = incoming.accept(&home.context.0.commons)?;
+        let info = home.enter()?.attach(connection)?;
+        Ok(Self::new(home, info))
+    }
+
+    pub(crate) fn find(home: &Handle<M>, id: PeerId) -> Result<Self> {
+        let gone = || {
+            Error::new(
+                ErrorKind::Closed,
+                "the endpoint has ended and was dropped, or is another worker's",
+            )
+        };
+        let info = home.enter()?.add_handle(id).ok_or_else(gone)?;
+        Ok(Self::new(home, info))
+    }
+
+    /// Its id, as messages from it show.
+    pub fn id(&self) -> EndpointId {
+        EndpointId(self.0.id.0)
+    }
+
+    /// The transport that it uses.
+    pub fn transport(&self) -> Transport {
+        self.0.info.transport
+    }
+
+    /// The peer's end of the TCP connection on which the two met.
+    pub fn peer_addr(&self) -> SocketAddr {
+        self.0.info.address
+    }
+
+    /// This end of that connection.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.0.info.local_address
+    }
+
+    /// The RDMA ports that it uses. There are none unless the transport is verbs.
+    pub fn paths(&self) -> &[Path] {
+        &self.0.info.paths
+    }
+
+    /// Why each better transport is not used.
+    pub fn passed_over(&self) -> &[PassedOver] {
+        &self.0.info.passed_over
+    }
+
+    /// What it has done so far. Threads that use one mapped region at the same time may miss counts.
+    pub fn counters(&self) -> Counters {
+        let mut counters =
+            self.0.home.enter().map(|engine| engine.counters(self.0.id)).unwrap_or_default();
+        let mapped = &self.0.info.mapped;
+        counters.puts += mapped.puts.load(Relaxed);
+        counters.gets += mapped.gets.load(Relaxed);
+        counters.atomics += mapped.atomics.load(Relaxed);
+        counters.bytes_sent += mapped.bytes_put.load(Relaxed);
+        counters.bytes_received =
+            counters.bytes_received.wrapping_add(mapped.bytes_got.load(Relaxed));
+        counters
+    }
+
+    /// The error that a new operation would get, if the endpoint is closed or lost.
+    pub fn check(&self) -> Result<()> {
+        self.0.home.enter()?.check(self.0.id)
+    }
+
+    /// Asks the peer for the range and rights that one of its keys grants.
+    pub fn unpack(&self, key: &Key) -> Result<RemoteRegion<M>> {
+        self.start_unpack(key).wait()
+    }
+
+    /// Starts an [`unpack`](Self::unpack).
+    pub fn start_unpack(&self, key: &Key) -> Request<RemoteRegion<M>, M> {
+        Request::start(&self.0.home, (), |engine, ()| engine.unpack(self.0.id, key).map(Some))
+    }
+
+    /// Sends a tagged message of any size, and returns once `data` is free again.
+    ///
+    /// A long message waits for its receive, and so does any while the receiver holds too many that nobody asked for.
+    #[inline]
+    pub fn send(&self, tag: u64, data: &(impl Source + ?Sized)) -> Result<()> {
+        lend::borrowed::<M, false>(&self.0.home, data.span(), |engine, data| {
+            engine.send(self.0.id, USER_SPACE, tag, data)
+        })
+        .map(drop)
+    }
+
+    /// Starts a [`send`](Self::send).
+    #[inline]
+    pub fn start_send<B: Owned>(&self, tag: u64, data: B) -> Request<B, M> {
+        self.start_send_in(USER_SPACE, tag, data)
+    }
+
+    /// Receives a message from this peer into the start of `buffer`. Messages that came before the
+    /// endpoint ended can still be received.
+    #[inline]
+    pub fn recv(&self, tag: impl Into<Tag>, buffer: &mut (impl Sink + ?Sized)) -> Result<Envelope> {
+        message::recv::<M>(
+            &self.0.home,
+            tag.into().pattern(USER_SPACE, self.0.id),
+            buffer.span_mut(),
+        )
+    }
+
+    /// Starts a [`recv`](Self::recv). If the request is dropped, its message goes to the next receive.
+    #[inline]
+    pub fn start_recv<B: Owned + Sink>(
+        &self,
+        tag: impl Into<Tag>,
+        buffer: B,
+    ) -> Request<Received<B>, M> {
+        self.start_recv_in(USER_SPACE, tag, buffer)
+    }
+
+    /// Describes the message that a receive would get now, without taking it or waiting.
+    pub fn probe(&self, tag: impl Into<Tag>) -> Result<Option<Envelope>> {
+        message::probe::<M>(&self.0.home, tag.into().pattern(USER_SPACE, self.0.id))
+    }
+
+    /// Sends an active message, with a header of up to 256 bytes, to the peer's [handler](crate::Worker::on_message)
+    /// of that id. If it has none, the next [`flush`](Self::flush) says so.
+    pub fn send_active(
+        &self,
+        handler: u16,
+        header: &[u8],
+        payload: &(impl Source + ?Sized),
+    ) -> Result<()> {
+        lend::borrowed::<M, false>(&self.0.home, payload.span(), self.active(handler, header))
+            .map(drop)
+    }
+
+    /// Starts a [`send_active`](Self::send_active).
+    pub fn start_send_active<B: Owned>(
+        &self,
+        handler: u16,
+        header: &[u8],
+        payload: B,
+    ) -> Request<B, M> {
+        lend::source(&self.0.home, payload, self.active(handler, header))
+    }
+
+    fn active(
+        &self,
+        handler: u16,
+        header: &[u8],
+    ) -> impl FnOnce(&mut crate::engine::Engine, Span<'static>) -> crate::engine::Started {
+        move |engine, payload| {
+            if header.len() > LONGEST_ACTIVE_HEADER {
+                let text = format!(
+                    "a header may have {LONGEST_ACTIVE_HEADER} bytes, not {} (put the rest in the payload)",
+                    header.len()
+                );
+                return Err(Error::new(ErrorKind::LimitExceeded, text));
+            }
+            engine.send_active(self.0.id, handler, header, payload)
+        }
+    }
+
+    /// Waits until every put and atomic started so far has taken effect at the peer. It fails if
+    /// the peer refused one of them, or an active message.
+    #[inline]
+    pub fn flush(&self) -> Result<()> {
+        lend::nothing::<M>(&self.0.home, |engine| engine.flush(self.0.id)).map(drop)
+    }
+
+    /// Starts a [`flush`](Self::flush).
+    pub fn start_flush(&self) -> Request<(), M> {
+        Request::start(&self.0.home, (), |engine, ()| engine.flush(self.0.id))
+    }
+
+    /// Makes the puts, gets and atomics started so far take effect before anything that starts after
+    /// this has returned. It waits only where the transport would not keep that order by itself.
+    #[inline]
+    pub fn fence(&self) -> Result<()> {
+        lend::nothing::<M>(&self.0.home, |engine| engine.fence(self.0.id)).map(drop)
+    }
+
+    /// Starts a [`fence`](Self::fence).
+    pub fn start_fence(&self) -> Request<(), M> {
+        Request::start(&self.0.home, (), |engine, ()| engine.fence(self.0.id))
+    }
+
+    /// As [`Worker::wait_until`](crate::Worker::wait_until), but it fails if this endpoint ends first.
+    #[inline]
+    pub fn wait_until(&self, region: &Region, offset: usize, until: Until) -> Result<u64> {
+        watch::wait::<M>(&self.0.home, self.0.id, region, offset, until)
+    }
+
+    /// Starts a [`wait_until`](Self::wait_until).
+    pub fn start_wait_until(
+        &self,
+        region: &Region,
+        offset: usize,
+        until: Until,
+    ) -> Request<u64, M> {
+        watch::start(&self.0.home, self.0.id, region, offset, until)
+    }
+
+    /// Refuses new operations, delivers all that was sent, and waits until the peer has it.
+    pub fn close(&self) -> Result<()> {
+        self.start_close().wait()
+    }
+
+    /// Starts a [`close`](Self::close).
+    pub fn start_close(&self) -> Request<(), M> {
+        Request::start(&self.0.home, (), |engine, ()| Ok(Some(engine.await_end(self.0.id, true))))
+    }
+
+    /// A request that ends with the endpoint: well if either side closed it, and otherwise with the cause.
+    pub fn closed(&self) -> Request<(), M> {
+        Request::start(&self.0.home, (), |engine, ()| Ok(Some(engine.await_end(self.0.id, false))))
+    }
+
+    /// Ends the endpoint at once. Its operations fail and give their buffers back, and the peer
+    /// changes no more bytes of a [revocable](crate::RegionBuilder::revocable) region.
+    pub fn abort(&self) {
+        _ = self.0.home.enter().map(|mut engine| engine.abort(self.0.id));
+    }
+
+    #[inline(always)]
+    pub(crate) fn start_send_in<B: Owned>(&self, space: u32, tag: u64, data: B) -> Request<B, M> {
+        lend::source(&self.0.home, data, |engine, data| engine.send(self.0.id, space, tag, data))
+    }
+
+    #[inline(always)]
+    pub(crate) fn start_recv_in<B: Owned + Sink>(
+        &self,
+        space: u32,
+        tag: impl Into<Tag>,
+        buffer: B,
+    ) -> Request<Received<B>, M> {
+        message::start_recv(&self.0.home, tag.into().pattern(space, self.0.id), buffer)
+    }
+
+    /// What errors call the peer, such as "rank 3". Only the first name counts.
+    #[allow(dead_code)]
+    pub(crate) fn set_name(&self, name: String) {
+        _ = self.0.info.name.set(name);
+    }
+}
+
+outcome!(Endpoint<M>, |completion, home| match completion.into_parcel() {
+    Parcel::Endpoint(info) => Ok(Endpoint::new(home, info)),
+    Parcel::Caller(_, incoming) => Endpoint::accept(home, incoming),
+    Parcel::Lease(_) => unreachable!("a connect or an accept brings no lease"),
+});
+
+impl<M: Mode> Drop for Tie<M> {
+    fn drop(&mut self) {
+        _ = self.home.enter().map(|mut engine| engine.drop_handle(self.id));
+    }
+}
+
+impl<M: Mode> Clone for Endpoint<M> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<M: Mode> fmt::Debug for Endpoint<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Endpoint to {}", self.0.info)
+    }
+}

@@ -1,0 +1,256 @@
+//! Entering and leaving an engine, and sleeping beside it.
+
+use std::mem::{ManuallyDrop, take};
+use std::ops::{Deref, DerefMut};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+use super::Engine;
+use super::gate::{Gate, Pass};
+use super::hub::Hub;
+use super::slots::Extra;
+use crate::Result;
+use crate::commons::Commons;
+use crate::sys::{Bell, Birth, wait_readable};
+
+/// An engine, as the threads that advance it share it.
+pub(crate) struct Core {
+    gate: Gate<Engine>,
+    pub(crate) hub: Arc<Hub>,
+}
+
+impl Core {
+    pub(crate) fn new(commons: Arc<Commons>, hub: Hub, has_owner: bool) -> Result<Self> {
+        let hub = Arc::new(hub);
+        Ok(Self { gate: Gate::new(Engine::new(commons, hub.clone())?, has_owner), hub })
+    }
+
+    /// # Safety
+    /// `shared` must be the same in every call, and unless it is set, so must the calling thread.
+    #[inline(always)]
+    pub(crate) unsafe fn enter(&self, shared: bool) -> Result<Entered<'_>> {
+        // SAFETY: the caller's promise.
+        let pass =
+            if shared { self.gate.enter_shared() } else { unsafe { self.gate.enter_as_owner() } };
+        let mut engine = Entered(ManuallyDrop::new(pass?));
+        if self.hub.attention.load(Relaxed) != 0 {
+            engine.attend(self.hub.attention.swap(0, Acquire));
+        }
+        Ok(engine)
+    }
+
+    /// Enters from the service thread, if nobody else is there.
+    pub(crate) fn visit(&self) -> Option<Entered<'_>> {
+        self.gate.visit().map(|pass| Entered(ManuallyDrop::new(pass)))
+    }
+
+    pub(crate) fn birth(&self) -> Birth {
+        self.gate.birth()
+    }
+
+    #[inline]
+    pub(crate) fn is_wanted(&self) -> bool {
+        self.gate.is_wanted()
+    }
+}
+
+/// Who waits for an engine from outside, and what leaving it has to do.
+#[derive(Default)]
+pub(super) struct Rest {
+    /// Every event will make a descriptor ready.
+    pub(super) armed: bool,
+    /// Rings written, each with a fence, since the engine was armed.
+    pub(super) fenced_sends: u32,
+    /// A thread sleeps on the descriptors; and it has been woken.
+    leader: Option<bool>,
+    /// Threads that sleep until there is news, or the leader's place is free.
+    followers: Vec<Thread>,
+    /// Makes the user's own event loop wake.
+    event_loop: Option<Arc<Bell>>,
+    /// The count of news when the sleepers last heard, and when `Worker::progress` last returned.
+    news_told: u64,
+    news_seen: u64,
+    /// Wakers to wake and buffers to drop. Both run the user's code, which must wait until we are outside.
+    pub(super) leftovers: Vec<Extra>,
+}
+
+/// Sole access to an engine.
+pub(crate) struct Entered<'a>(ManuallyDrop<Pass<'a, Engine>>);
+
+impl Deref for Entered<'_> {
+    type Target = Engine;
+
+    #[inline(always)]
+    fn deref(&self) -> &Engine {
+        &self.0
+    }
+}
+
+impl DerefMut for Entered<'_> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Engine {
+        &mut self.0
+    }
+}
+
+impl Drop for Entered<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: this is the field's last use.
+        let pass = unsafe { ManuallyDrop::take(&mut self.0) };
+        if pass.slots.aftermath {
+            leave_with_care(pass);
+        }
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn leave_with_care(mut engine: Pass<'_, Engine>) {
+    engine.settle();
+    engine.alert_others();
+    if engine.rest.leftovers.is_empty() {
+        return;
+    }
+    // Most often there is one, and the list keeps its memory.
+    let last = engine.rest.leftovers.pop();
+    let others = if engine.rest.leftovers.is_empty() {
+        Vec::new()
+    } else {
+        take(&mut engine.rest.leftovers)
+    };
+    drop(engine);
+    for mut leftover in others.into_iter().chain(last) {
+        if let Some(waker) = leftover.waker.take() {
+            waker.wake();
+        }
+    }
+}
+
+/// How a thread that has nothing to do sleeps.
+pub(crate) enum Sleep {
+    Leader(Arc<Hub>),
+    Follower,
+}
+
+impl Sleep {
+    pub(crate) fn until(&self, timeout: Option<Duration>) {
+        match (self, timeout) {
+            (Self::Leader(hub), _) => {
+                _ = wait_readable([hub.descriptors.as_fd(), hub.sleeper.as_fd()], timeout)
+            }
+            (Self::Follower, Some(timeout)) => thread::park_timeout(timeout),
+            (Self::Follower, None) => thread::park(),
+        }
+    }
+}
+
+impl Engine {
+    /// Wakes whoever has news, and makes sure that somebody will advance the engine.
+    fn alert_others(&mut self) {
+        let rest = &mut self.rest;
+        let has_news = std::mem::replace(&mut rest.news_told, self.slots.news) != self.slots.news;
+        if has_news || rest.leader.is_none() {
+            rest.followers.drain(..).for_each(|follower| follower.unpark());
+        }
+        if has_news && let Some(bell) = rest.event_loop.take() {
+            bell.ring();
+        }
+        match &mut rest.leader {
+            Some(woken @ false) if has_news || !rest.armed => {
+                *woken = true;
+                self.hub.sleeper.ring();
+            }
+            Some(_) => {}
+            None if rest.armed && self.hub.is_watched() => {}
+            None => self.hub.keep_ticking(),
+        }
+        self.slots.aftermath = rest.leader.is_some() || rest.event_loop.is_some();
+    }
+
+    /// Prepares the calling thread to sleep outside. `None` if there is work to do first.
+    pub(crate) fn lie_down(&mut self) -> Option<Sleep> {
+        let news = self.slots.news;
+        if self.rest.leader.is_none() && !self.arm() || self.slots.news != news {
+            return None;
+        }
+        // News so far is for the others.
+        self.alert_others();
+        self.slots.aftermath = true;
+        if self.rest.leader.is_some() {
+            self.rest.followers.push(thread::current());
+            return Some(Sleep::Follower);
+        }
+        self.rest.leader = Some(false);
+        Some(Sleep::Leader(self.hub.clone()))
+    }
+
+    /// True if the thread woke to traffic, and not to a timer or a heartbeat.
+    pub(crate) fn get_up(&mut self, sleep: Sleep) -> bool {
+        match sleep {
+            Sleep::Follower => {
+                self.rest.followers.retain(|follower| follower.id() != thread::current().id())
+            }
+            Sleep::Leader(hub) => {
+                if self.rest.leader.take() == Some(true) {
+                    hub.sleeper.silence();
+                }
+                self.disarm();
+                self.poll_descriptors();
+            }
+        }
+        self.busy
+    }
+
+    /// Leaves the engine to the service thread at once, for a caller that will not poll. False if
+    /// there is work to do first.
+    pub(crate) fn hand_over(&mut self) -> bool {
+        let armed = self.arm();
+        if armed && self.rest.leader.is_none() {
+            self.hub.watch();
+        }
+        armed
+    }
+
+    /// For the service thread: stops the ticks if nothing needs them. False if there is work to do.
+    pub(crate) fn park(&mut self) -> bool {
+        let parked = self.rest.leader.is_some() || self.hand_over();
+        if parked {
+            self.hub.ticking.store(false, Release);
+            self.hub.slow.store(false, Relaxed);
+        }
+        parked
+    }
+
+    /// Changes whenever something happens that a waiter could be waiting for.
+    #[inline(always)]
+    pub(crate) fn news(&self) -> u64 {
+        self.slots.news
+    }
+
+    pub(crate) fn has_sleeper(&self) -> bool {
+        self.rest.leader.is_some()
+    }
+
+    /// The user has had a chance to see all news so far. True if any was new.
+    pub(crate) fn mark_news_seen(&mut self) -> bool {
+        std::mem::replace(&mut self.rest.news_seen, self.slots.news) != self.slots.news
+    }
+
+    /// Has `bell` rung at the next news. False if there is some that the user has not seen.
+    pub(crate) fn arm_event_loop(&mut self, bell: &Arc<Bell>) -> bool {
+        if !self.hand_over() || self.rest.news_seen != self.slots.news {
+            // Whatever stood in the way, the next call must not overlook it.
+            self.hub.attention.fetch_or(super::hub::attention::DESCRIPTORS, Relaxed);
+            return false;
+        }
+        self.alert_others();
+        bell.silence();
+        self.rest.event_loop = Some(bell.clone());
+        self.slots.aftermath = true;
+        true
+    }
+}

@@ -1,0 +1,156 @@
+//! What other threads may touch of an engine without entering it: its mail, and the state that
+//! decides who advances it.
+//!
+//! Whenever nobody is inside an engine, one of three things holds: its ticks run, a user's thread
+//! sleeps on its descriptors, or it is armed and the service thread watches them.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::peer::PeerId;
+use super::slots::SlotId;
+use super::token;
+use crate::Result;
+use crate::connect::{Connection, Incoming};
+use crate::memory::grant::Observer;
+use crate::sys::{Bell, Interest, Poller, Timer, lock};
+
+/// How long gathered frames may wait, and how soon an absent owner is first missed.
+pub(crate) const TICK: Duration = Duration::from_millis(1);
+
+/// Reasons for whoever next enters the engine to look around.
+pub(crate) mod attention {
+    pub(crate) const TICK: u8 = 1;
+    pub(crate) const DESCRIPTORS: u8 = 2;
+    pub(crate) const MAIL: u8 = 4;
+}
+
+pub(crate) enum Mail {
+    Connected(SlotId, Result<Box<Connection>>),
+    /// For the listener with this number.
+    Caller(u64, Incoming),
+    /// A grant has ended that this peer holds under this handle.
+    Retired(PeerId, u64),
+}
+
+pub(crate) struct Hub {
+    pub(crate) attention: AtomicU8,
+    /// Counts the polls of users' threads. While it moves, the service thread stays out.
+    pub(crate) polls: AtomicU64,
+    /// `polls` when the service thread last looked.
+    pub(crate) polls_seen: AtomicU64,
+    pub(crate) ticking: AtomicBool,
+    /// Whether the next tick is more than [`TICK`] away.
+    pub(crate) slow: AtomicBool,
+    /// Whether frames were left to gather since the last tick.
+    pub(crate) hurried: AtomicBool,
+    pub(crate) watching: AtomicBool,
+    pub(crate) ticks: Timer,
+    /// All that the engine waits for.
+    pub(crate) descriptors: Poller,
+    /// Wakes the thread that sleeps on `descriptors`, when another has taken its news.
+    pub(crate) sleeper: Bell,
+    /// `None` once the engine has stopped.
+    mail: Mutex<Option<Vec<Mail>>>,
+    mail_bell: Bell,
+    service: Arc<Poller>,
+    /// The service thread's tokens for this engine are twice this, and that plus one.
+    pub(crate) number: u64,
+}
+
+impl Hub {
+    pub(crate) fn new(service: Arc<Poller>, number: u64) -> Result<Self> {
+        let hub = Self {
+            attention: AtomicU8::new(0),
+            polls: AtomicU64::new(0),
+            polls_seen: AtomicU64::new(0),
+            ticking: AtomicBool::new(false),
+            slow: AtomicBool::new(false),
+            hurried: AtomicBool::new(false),
+            watching: AtomicBool::new(true),
+            ticks: Timer::new()?,
+            descriptors: Poller::new()?,
+            sleeper: Bell::new()?,
+            mail: Mutex::new(Some(Vec::new())),
+            mail_bell: Bell::new()?,
+            service,
+            number,
+        };
+        hub.descriptors.add(&hub.mail_bell, token::MAIL, Interest::IN)?;
+        hub.service.add(&hub.ticks, 2 * number, Interest::IN | Interest::ET)?;
+        hub.service.add(&hub.descriptors, 2 * number + 1, Interest::IN | Interest::ONESHOT)?;
+        Ok(hub)
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_poll(&self) {
+        self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
+    pub(crate) fn keep_ticking(&self) {
+        if !self.ticking.load(Relaxed) && !self.ticking.swap(true, AcqRel) {
+            self.ticks.set(Some(TICK));
+        }
+    }
+
+    /// For the service thread: sets the next tick.
+    pub(crate) fn tick_in(&self, pause: Duration) {
+        self.ticking.store(true, Release);
+        self.slow.store(pause > TICK, Relaxed);
+        self.ticks.set(Some(pause));
+    }
+
+    /// Makes sure of a visit within about [`TICK`].
+    pub(crate) fn hurry(&self) {
+        self.hurried.store(true, Relaxed);
+        if self.slow.load(Relaxed) && self.slow.swap(false, Relaxed) {
+            self.ticks.set(Some(TICK));
+        }
+    }
+
+    /// Has the service thread step in at the next event, however lately the engine was polled.
+    pub(crate) fn watch(&self) {
+        self.polls_seen.store(self.polls.load(Relaxed), Relaxed);
+        if !self.watching.swap(true, AcqRel) {
+            let interest = Interest::IN | Interest::ONESHOT;
+            self.service.change(self.descriptors.as_fd(), 2 * self.number + 1, interest);
+        }
+    }
+
+    pub(crate) fn is_watched(&self) -> bool {
+        self.watching.load(Acquire)
+    }
+
+    pub(crate) fn post(&self, mail: Mail) {
+        if let Some(inbox) = lock(&self.mail).as_mut() {
+            inbox.push(mail);
+            self.attention.fetch_or(attention::MAIL, Release);
+            self.mail_bell.ring();
+        }
+    }
+
+    pub(crate) fn collect(&self) -> Vec<Mail> {
+        self.mail_bell.silence();
+        lock(&self.mail).as_mut().map(std::mem::take).unwrap_or_default()
+    }
+
+    pub(crate) fn stop(&self) {
+        let unread = lock(&self.mail).take();
+        drop(unread);
+        self.service.remove(&self.ticks);
+        self.service.remove(&self.descriptors);
+    }
+}
+
+impl Observer for Hub {
+    fn retired(&self, (peer, handle): (u64, u64)) {
+        self.post(Mail::Retired(PeerId(peer), handle));
+    }
+
+    fn signalled(&self) {
+        self.mail_bell.ring();
+    }
+}

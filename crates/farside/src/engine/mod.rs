@@ -1,0 +1,162 @@
+//! A worker's queues, and the protocol that runs over them. A file for each step of it.
+//!
+//! An engine is plain single-threaded code behind a [`gate`]. A user's thread advances it while it
+//! waits, and the service thread at all other times. No code of the user's runs inside it.
+
+mod accept;
+mod entry;
+mod gate;
+pub(crate) mod hub;
+mod inbound;
+pub(crate) mod lease;
+mod lifecycle;
+mod liveness;
+mod one_sided;
+mod outbound;
+pub(crate) mod peer;
+mod progress;
+mod receive;
+mod requests;
+mod send;
+mod serve;
+pub(crate) mod slots;
+mod watch;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Instant;
+
+use foldhash::HashSet;
+use slab::Slab;
+
+pub(crate) use entry::{Core, Entered};
+use hub::Hub;
+pub(crate) use one_sided::Transfer;
+use peer::{Peer, PeerId};
+pub(crate) use receive::Call;
+use slots::{SlotId, Slots};
+
+use crate::Result;
+use crate::commons::Commons;
+use crate::protocol::credit::Budget;
+use crate::protocol::matching::{Messages, Receives};
+use crate::sys::{Interest, Timer};
+use crate::transport::shm::Door;
+use crate::transport::verbs::Fabric;
+
+/// An operation's slot, or `None` if it is complete already.
+pub(crate) type Started = Result<Option<SlotId>>;
+
+/// What the descriptors in an engine's set stand for.
+mod token {
+    pub(super) const MAIL: u64 = 0;
+    pub(super) const TIMER: u64 = 1;
+    /// Plus a station's place in the fabric.
+    pub(super) const ADAPTER: u64 = 2;
+    /// Plus a listener's number.
+    pub(super) const LISTENER: u64 = 1 << 62;
+    /// Plus a peer's id.
+    pub(super) const PEER: u64 = 1 << 63;
+}
+
+pub(crate) struct Engine {
+    commons: Arc<Commons>,
+    hub: Arc<Hub>,
+    peers: Slab<Peer>,
+    slots: Slots,
+
+    /// Peers with something to send.
+    dirty: Vec<PeerId>,
+    /// Peers whose rings are polled, or whose streams have frames buffered.
+    hot: Vec<PeerId>,
+    /// Peers whose rings were written with no fence since.
+    unconfirmed: Vec<PeerId>,
+    /// How many links are TCP streams.
+    streams: usize,
+    door: Option<Door>,
+    fabric: Fabric,
+    /// Room for the descriptors that one poll finds ready.
+    ready: Vec<(u64, Interest)>,
+    /// Room to join an active message's header and payload.
+    scratch: Vec<u8>,
+    /// Counts polls.
+    waits: u64,
+    /// Whether the poll at hand has done anything.
+    busy: bool,
+    /// While above zero, operations leave their links to be flushed later.
+    gathering: u32,
+
+    receives: Receives,
+    messages: Messages,
+    waiting: Slab<receive::Waiting>,
+    arrivals: u64,
+    budget: Budget,
+    handlers: HashSet<u16>,
+    /// What a user's thread should run.
+    calls: VecDeque<Call>,
+    /// Whether a thread is running them.
+    is_calling: bool,
+
+    listeners: Vec<accept::Listening>,
+    /// Counts listeners made.
+    listens: u64,
+    watches: watch::Watches,
+    deadlines: BTreeSet<(Instant, SlotId)>,
+    timer: Timer,
+    timer_at: Option<Instant>,
+    heart: liveness::Heart,
+    rest: entry::Rest,
+}
+
+impl Engine {
+    fn new(commons: Arc<Commons>, hub: Arc<Hub>) -> Result<Self> {
+        let timer = Timer::new()?;
+        hub.descriptors.add(&timer, token::TIMER, Interest::IN)?;
+        Ok(Self {
+            budget: Budget::new(commons.config.unexpected_limit),
+            heart: liveness::Heart::new(commons.config.peer_timeout),
+            commons,
+            hub,
+            peers: Slab::new(),
+            slots: Slots::default(),
+            dirty: Vec::new(),
+            hot: Vec::new(),
+            unconfirmed: Vec::new(),
+            streams: 0,
+            door: None,
+            fabric: Fabric::default(),
+            ready: Vec::new(),
+            scratch: Vec::new(),
+            waits: 0,
+            busy: false,
+            gathering: 0,
+            receives: Receives::default(),
+            messages: Messages::default(),
+            waiting: Slab::new(),
+            arrivals: 0,
+            handlers: HashSet::default(),
+            calls: VecDeque::new(),
+            is_calling: false,
+            listeners: Vec::new(),
+            listens: 0,
+            watches: watch::Watches::default(),
+            deadlines: BTreeSet::new(),
+            timer,
+            timer_at: None,
+            rest: entry::Rest::default(),
+        })
+    }
+}
+
+/// Finds the peers that ids still stand for. Whoever has a handle may index instead.
+trait Peers {
+    fn live(&mut self, id: PeerId) -> Option<&mut Peer>;
+}
+
+impl Peers for Slab<Peer> {
+    /// The peer, if its link is up.
+    #[inline(always)]
+    fn live(&mut self, id: PeerId) -> Option<&mut Peer> {
+        self.get_mut(id.index()).filter(|peer| peer.id == id && !peer.is_down())
+    }
+}

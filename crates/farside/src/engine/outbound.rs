@@ -1,0 +1,330 @@
+//! Getting work into a link: at once if there is room, and otherwise through a peer's queues.
+
+use std::mem::replace;
+use std::sync::Arc;
+
+use super::peer::{Peer, PeerId};
+use super::slots::{SlotId, Slots};
+use super::{Engine, Peers, token};
+use crate::memory::grant::Grant;
+use crate::memory::shared::{Span, SpanMut};
+use crate::protocol::frame::{Header, Kind, MOST_AWAITED, Refusal};
+use crate::transport::shm::MOST_DESCRIPTORS;
+use crate::transport::verbs::{Fabric, Native};
+use crate::transport::{Link, Sent};
+use crate::{Error, ErrorKind, Result};
+
+/// After this many fences, a stream of sends is worth the ticks that make them needless.
+const FENCED_SENDS: u32 = 8;
+
+/// One part of a slot's operation.
+pub(super) struct Work {
+    pub(super) slot: SlotId,
+    pub(super) job: Job,
+}
+
+pub(super) enum Job {
+    Frame(Header, Payload, Sent),
+    Native(Native),
+    /// Holds later work back until the adapter's reads and atomics are done, which it could overtake.
+    Drain,
+}
+
+pub(super) enum Payload {
+    /// Part of the slot's buffer.
+    Local(Span<'static>),
+    Word([u8; 8]),
+    Bytes(Vec<u8>),
+    /// The answer to a get, from this offset.
+    Served(Arc<Grant>, usize),
+    /// No payload, but a place in the slot's buffer for the reply's.
+    Reply(SpanMut<'static>),
+}
+
+impl Job {
+    pub(super) fn bare(header: Header) -> Self {
+        Self::Frame(header, Payload::Local(Span::EMPTY), None)
+    }
+
+    pub(super) fn bytes(header: Header, bytes: Vec<u8>) -> Self {
+        Self::Frame(header.carrying(bytes.len()), Payload::Bytes(bytes), None)
+    }
+
+    pub(super) fn local(header: Header, data: Span<'static>) -> Self {
+        Self::Frame(header.carrying(data.len()), Payload::Local(data), None)
+    }
+}
+
+/// A request that has been sent, and whose reply has not come.
+pub(super) struct Awaited {
+    pub(super) slot: SlotId,
+    pub(super) request: Header,
+    pub(super) sink: SpanMut<'static>,
+}
+
+/// Why a job is not finished.
+enum Stuck {
+    /// The link has no room.
+    Full,
+    /// It waits for a reply or completion, which will mark the peer dirty.
+    Waiting,
+}
+
+impl Engine {
+    /// Queues a frame that answers the peer, or that must not wait behind our requests.
+    pub(super) fn reply(&mut self, id: PeerId, job: Job) {
+        self.reply_for(id, SlotId::NONE, job);
+    }
+
+    pub(super) fn reply_for(&mut self, id: PeerId, slot: SlotId, job: Job) {
+        let Some(peer) = self.peers.live(id) else { return };
+        if peer.closing.as_ref().is_none_or(|closing| !closing.sent) {
+            peer.replies.push_back(Work { slot, job });
+            self.mark_dirty(id);
+        }
+    }
+
+    /// Queues one more part of a slot's operation.
+    pub(super) fn request(&mut self, id: PeerId, slot: SlotId, job: Job) {
+        let Some(peer) = self.peers.live(id) else { return };
+        if let Some(slot) = self.slots.pending(slot) {
+            slot.parts += 1;
+        }
+        peer.requests.push_back(Work { slot, job });
+        peer.clear = false;
+    }
+
+    #[inline]
+    pub(super) fn mark_dirty(&mut self, id: PeerId) {
+        let Some(peer) = self.peers.live(id) else { return };
+        peer.clear &= peer.replies.is_empty();
+        if !replace(&mut peer.dirty, true) {
+            self.dirty.push(id);
+            self.disarm();
+        }
+    }
+
+    /// Sends on their way the frames that an operation has put into the link.
+    #[inline(always)]
+    pub(super) fn end_operation(&mut self, id: PeerId) -> Result<()> {
+        let peer = &mut self.peers[id.index()];
+        match &peer.link {
+            Link::Shm(link) if peer.unconfirmed => {
+                link.alert();
+                Ok(())
+            }
+            _ => self.kick(id),
+        }
+    }
+
+    #[inline(never)]
+    fn kick(&mut self, id: PeerId) -> Result<()> {
+        let peer = &mut self.peers[id.index()];
+        let drained = match &mut peer.link {
+            Link::Shm(link) if self.rest.armed && self.rest.fenced_sends < FENCED_SENDS => {
+                self.rest.fenced_sends += 1;
+                link.confirm();
+                Ok(true)
+            }
+            Link::Shm(link) => {
+                link.alert();
+                if !replace(&mut peer.unconfirmed, true) {
+                    self.unconfirmed.push(id);
+                }
+                self.disarm();
+                return Ok(());
+            }
+            Link::Down => return peer.check(),
+            _ if self.gathering > 0 => Ok(false),
+            Link::Tcp(link) => link.end_operation(self.waits, &mut peer.tally),
+            Link::Verbs(link) => link.post(&mut peer.tally).map(|()| true),
+        };
+        match drained {
+            Ok(true) => {}
+            Ok(false) if peer.dirty => {}
+            Ok(false) => {
+                self.hub.hurry();
+                self.mark_dirty(id);
+            }
+            Err(error) => return Err(self.lose(id, error)),
+        }
+        Ok(())
+    }
+
+    /// Starts what an operation has queued, and gives up the part that its slot began with.
+    pub(super) fn launch(&mut self, id: PeerId, slot: SlotId) -> SlotId {
+        if self.pump(id) {
+            self.mark_dirty(id);
+        }
+        if self.peers.live(id).is_some() {
+            // A failure ends the slot, which reports it.
+            _ = self.end_operation(id);
+        }
+        self.slots.finish_part(slot);
+        slot
+    }
+
+    /// While a gathering lasts, operations only fill their links.
+    pub(crate) fn begin_gathering(&mut self) {
+        self.gathering += 1;
+    }
+
+    pub(crate) fn end_gathering(&mut self) {
+        self.gathering -= 1;
+        self.pump_all();
+    }
+
+    /// Sends all that can go, of every peer.
+    pub(super) fn pump_all(&mut self) {
+        let mut position = 0;
+        while let Some(&id) = self.dirty.get(position) {
+            let full = self.pump(id) | self.flush_link(id);
+            if full || self.advance_close(id) {
+                position += usize::from(full);
+                continue;
+            }
+            self.dirty.swap_remove(position);
+            if let Some(peer) = self.peers.live(id) {
+                peer.dirty = false;
+            }
+        }
+    }
+
+    /// True if the link still holds bytes that it could not send.
+    fn flush_link(&mut self, id: PeerId) -> bool {
+        let Some(peer) = self.peers.live(id) else { return false };
+        let drained = match &mut peer.link {
+            Link::Tcp(link) => link.flush(&mut peer.tally),
+            Link::Verbs(link) => link.post(&mut peer.tally).map(|()| true),
+            _ => self.end_operation(id).map(|()| true),
+        };
+        !drained.map_err(|error| self.lose(id, error)).unwrap_or(true)
+    }
+
+    /// Moves a peer's queues into its link. True if that ran out of room.
+    fn pump(&mut self, id: PeerId) -> bool {
+        self.release_held(id);
+        let Some(peer) = self.peers.live(id) else { return false };
+        let activity = peer.liveness.activity;
+        let open = match &mut peer.link {
+            Link::Verbs(link)
+                if peer.current.is_some()
+                    || !peer.replies.is_empty()
+                    || !peer.requests.is_empty() =>
+            {
+                link.open(&mut self.fabric, id.0, &self.hub.descriptors, token::ADAPTER)
+            }
+            _ => Ok(()),
+        };
+        let stuck = open.and_then(|()| peer.pump(&mut self.slots, &mut self.fabric));
+        peer.clear = peer.error.is_none() && !peer.has_backlog() && peer.held.is_empty();
+        self.busy |= peer.liveness.activity != activity;
+        matches!(stuck.map_err(|error| self.lose(id, error)), Ok(Some(Stuck::Full)))
+    }
+}
+
+impl Peer {
+    fn pump(&mut self, slots: &mut Slots, fabric: &mut Fabric) -> Result<Option<Stuck>> {
+        loop {
+            let is_request = self.current.is_none() && self.replies.is_empty();
+            let next = self.current.take().or_else(|| self.replies.pop_front());
+            let Some(mut work) = next.or_else(|| self.requests.pop_front()) else {
+                return Ok(None);
+            };
+            if work.slot != SlotId::NONE && slots.pending(work.slot).is_none() {
+                continue;
+            }
+            let Some(stuck) = self.run(&mut work, slots, fabric)? else { continue };
+            match work.job {
+                Job::Frame(_, _, Some(_)) => self.current = Some(work),
+                _ if is_request => self.requests.push_front(work),
+                _ => self.replies.push_front(work),
+            }
+            return Ok(Some(stuck));
+        }
+    }
+
+    fn run(
+        &mut self,
+        work: &mut Work,
+        slots: &mut Slots,
+        fabric: &mut Fabric,
+    ) -> Result<Option<Stuck>> {
+        if matches!(&work.job, Job::Frame(header, ..) if self.must_wait(header)) {
+            return Ok(Some(Stuck::Waiting));
+        }
+        match (&mut work.job, &mut self.link) {
+            (Job::Frame(header, payload, sent), link) => {
+                let before = *sent;
+                let mut send = |header, payload: Span<'_>| {
+                    link.send(fabric, header, payload, sent, &mut self.tally)
+                };
+                let done = match payload {
+                    Payload::Local(span) => send(*header, *span),
+                    Payload::Word(word) => send(*header, Span::of(word)),
+                    Payload::Bytes(bytes) => send(*header, Span::of(bytes)),
+                    Payload::Reply(_) => send(*header, Span::EMPTY),
+                    Payload::Served(grant, offset) => {
+                        match grant.with(|span| {
+                            send(*header, span.readable().skip(*offset).first(header.len()))
+                        }) {
+                            Some(done) => done,
+                            None if before.is_some() => Err(revoked_midway()),
+                            None => {
+                                work.job = Job::bare(
+                                    Header::with(Kind::Reply, 0).flagged(Refusal::Stale as u8),
+                                );
+                                return self.run(work, slots, fabric);
+                            }
+                        }
+                    }
+                }?;
+                self.liveness.activity +=
+                    u64::from((done || *sent != before) && !header.is(Kind::Ping));
+                if !done {
+                    return Ok(Some(if matches!(link, Link::Verbs(_)) {
+                        Stuck::Waiting
+                    } else {
+                        Stuck::Full
+                    }));
+                }
+                if header.expects_reply() {
+                    let sink = if let Payload::Reply(sink) = payload { *sink } else { Span::EMPTY };
+                    self.awaited.push_back(Awaited { slot: work.slot, request: *header, sink });
+                    return Ok(None);
+                }
+            }
+            (Job::Native(native), Link::Verbs(link)) => {
+                let (done, in_flight) = link.issue(fabric, native, work.slot);
+                if let Some(slot) = slots.pending(work.slot) {
+                    (slot.parts, slot.pins) = (slot.parts + in_flight, slot.pins + in_flight);
+                }
+                self.liveness.activity += u64::from(done || in_flight > 0);
+                if !done {
+                    return Ok(Some(Stuck::Waiting));
+                }
+            }
+            (Job::Drain, Link::Verbs(link)) if link.is_reading() => {
+                return Ok(Some(Stuck::Waiting));
+            }
+            (Job::Native(_) | Job::Drain, _) => {}
+        }
+        slots.finish_part(work.slot);
+        Ok(None)
+    }
+
+    fn must_wait(&self, header: &Header) -> bool {
+        let most = if header.is(Kind::Unpack) { MOST_DESCRIPTORS } else { MOST_AWAITED };
+        // A peer that has closed answers nothing, and what is queued behind should still reach it.
+        let answers = self.closing.as_ref().is_none_or(|closing| !closing.received);
+        self.awaited.len() >= most && header.expects_reply() && answers
+    }
+}
+
+#[cold]
+fn revoked_midway() -> Error {
+    Error::new(
+        ErrorKind::StaleKey,
+        "a grant ended while the peer was in the middle of a get from it",
+    )
+}

@@ -1,0 +1,521 @@
+//! Receiving messages: matching them, keeping those that nobody awaits, and fetching offered ones.
+
+use std::mem::replace;
+
+use super::inbound::Target;
+use super::outbound::Job;
+use super::peer::PeerId;
+use super::slots::{Completion, Orphan, Purpose, SlotId};
+use super::{Engine, Peers};
+use crate::memory::shared::{Span, SpanMut};
+use crate::protocol::credit::cost;
+use crate::protocol::frame::{
+    Header, Kind, LONGEST, LONGEST_ACTIVE_HEADER, MOST_OFFERS, Offer, Refusal, flag,
+};
+use crate::protocol::matching::{ANY_PEER, Label, Pattern};
+use crate::protocol::violation;
+use crate::transport::Link;
+use crate::transport::verbs::{Native, Remote};
+use crate::{Error, ErrorKind, Result};
+
+/// Something for a user's thread to run.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Call {
+    Completed(SlotId),
+    /// The active message with this number.
+    Message(u32),
+}
+
+/// A message that no receive has taken.
+pub(super) struct Waiting {
+    label: Label,
+    len: usize,
+    arrival: u64,
+    /// The credit that it ties up.
+    charge: usize,
+    /// An active message's header.
+    active: Option<Vec<u8>>,
+    body: Body,
+}
+
+enum Body {
+    /// After this many bytes of an active header.
+    Bytes(Vec<u8>, usize),
+    Offer(Offer),
+    /// On its way into the buffer of a receive that was dropped.
+    Arriving(SlotId),
+    Lost(Error),
+}
+
+impl Waiting {
+    pub(super) fn append(&mut self, piece: Span<'_>) {
+        if let Body::Bytes(bytes, _) = &mut self.body {
+            piece.append_to(bytes);
+        }
+    }
+}
+
+impl Engine {
+    #[inline(always)]
+    pub(crate) fn receive(&mut self, pattern: Pattern, sink: SpanMut<'static>) -> Result<SlotId> {
+        let source = PeerId(pattern.label.source);
+        let waiting = self.find_waiting(&pattern)?;
+        let slot = self.begin_receive(source, sink);
+        match waiting {
+            None => self.receives.post(slot.index, pattern),
+            Some(number) => {
+                self.messages.remove(number);
+                self.deliver_waiting(number, slot);
+            }
+        }
+        Ok(slot)
+    }
+
+    /// Receives an active message.
+    pub(crate) fn receive_claimed(&mut self, number: u32, sink: SpanMut<'static>) -> SlotId {
+        let slot = self.begin_receive(PeerId::NONE, sink);
+        self.deliver_waiting(number, slot);
+        // There is no queue to put it back into, should the receive be dropped.
+        if let Some(slot) = self.slots.get(slot) {
+            slot.purpose = Purpose::Plain;
+        }
+        slot
+    }
+
+    #[inline(always)]
+    fn begin_receive(&mut self, source: PeerId, sink: SpanMut<'static>) -> SlotId {
+        let id = self.slots.begin(source, Purpose::Posted);
+        if let Some(slot) = self.slots.get(id) {
+            slot.sink = sink;
+        }
+        id
+    }
+
+    /// Takes a whole message straight from its link, if it is next there and nothing could come
+    /// before it. An empty ring gets this many `looks`. `None` if only a posted receive can tell.
+    #[inline(always)]
+    pub(crate) fn receive_directly(
+        &mut self,
+        pattern: &Pattern,
+        sink: SpanMut<'_>,
+        looks: u32,
+    ) -> Option<Completion> {
+        let id = PeerId(pattern.label.source);
+        let peer = &mut self.peers[id.index()];
+        if !(peer.hot
+            && peer.inbound.left == 0
+            && self.receives.is_empty()
+            && self.messages.is_empty())
+        {
+            return None;
+        }
+        if let Link::Shm(link) = &peer.link
+            && !link.has_piece()
+        {
+            (self.dirty.is_empty() && (1..looks).any(|_| link.has_piece())).then_some(())?;
+        }
+        let piece = peer.link.peek(0).ok()??;
+        let (header, len) = (piece.header, piece.bytes.len());
+        let whole = header.is(Kind::Eager)
+            && header.flags() == 0
+            && header.len() == len
+            && len <= sink.len();
+        if !whole || !pattern.fits(&label(id, &header)) || peer.window.charge(cost(len)).is_err() {
+            return None;
+        }
+        sink.copy_from(piece.bytes);
+        peer.link.consume(len, true);
+        peer.liveness.heard = (true, true);
+        peer.counters.messages_received += 1;
+        peer.counters.bytes_received += len as u64;
+        self.hub.count_poll();
+        self.free_credit(id, cost(len));
+        if !self.dirty.is_empty() {
+            self.pump_all();
+        }
+        Some(Completion { value: len as u64, tag: header.a, source: id.0, parcel: None })
+    }
+
+    pub(crate) fn probe(&self, pattern: &Pattern) -> Result<Option<Completion>> {
+        Ok(self.find_waiting(pattern)?.map(|number| self.describe(number)))
+    }
+
+    /// The oldest waiting message that fits. It is an error if there is none, and none can come.
+    #[inline(always)]
+    fn find_waiting(&self, pattern: &Pattern) -> Result<Option<u32>> {
+        let (waiting, source) = (self.messages.find(pattern), PeerId(pattern.label.source));
+        if waiting.is_none() && source.0 != ANY_PEER && self.peers[source.index()].is_down() {
+            self.peers[source.index()].check()?;
+        }
+        Ok(waiting)
+    }
+
+    pub(crate) fn describe(&self, number: u32) -> Completion {
+        let message = &self.waiting[number as usize];
+        Completion {
+            value: message.len as u64,
+            tag: message.label.tag,
+            source: message.label.source,
+            parcel: None,
+        }
+    }
+
+    pub(crate) fn take_active_header(&mut self, number: u32) -> Vec<u8> {
+        self.waiting[number as usize].active.replace(Vec::new()).unwrap_or_default()
+    }
+
+    /// False if the frame was left for later.
+    #[inline(always)]
+    pub(super) fn on_eager(
+        &mut self,
+        id: PeerId,
+        header: Header,
+        bytes: Span<'_>,
+        may_leave: bool,
+    ) -> Result<bool> {
+        let (label, len) = (label(id, &header), header.len());
+        let receive = if header.flags() == 0 { self.receives.find(&label) } else { None };
+        if receive.is_none() && may_leave && header.flags() == 0 {
+            return Ok(false);
+        }
+        self.peers[id.index()].window.charge(cost(len))?;
+        let arrival = self.count_arrival(id, len);
+        let Some(index) = receive else {
+            return self.keep_eager(id, header, bytes, arrival).map(|()| true);
+        };
+        self.receives.remove(index);
+        self.free_credit(id, cost(len));
+        let slot = self.slots.id_at(index);
+        match self.match_up(slot, label, len, arrival) {
+            Some(sink) if bytes.len() == len => {
+                sink.copy_from(bytes);
+                self.slots.finish_part(slot);
+            }
+            sink => self.begin_payload(
+                id,
+                len,
+                sink.map_or(Target::Nowhere, |sink| Target::Slot(slot, sink)),
+                bytes,
+            )?,
+        }
+        Ok(true)
+    }
+
+    #[inline(never)]
+    fn keep_eager(
+        &mut self,
+        id: PeerId,
+        header: Header,
+        bytes: Span<'_>,
+        arrival: u64,
+    ) -> Result<()> {
+        let is_active = header.flags() & flag::ACTIVE != 0;
+        let prefix = if is_active { header.c as usize } else { 0 };
+        let mut storage = Vec::new();
+        let body = match storage.try_reserve_exact(header.len()) {
+            _ if prefix > LONGEST_ACTIVE_HEADER.min(header.len()) => {
+                return Err(violation("an overlong active header"));
+            }
+            Ok(()) => Body::Bytes(storage, prefix),
+            Err(_) => Body::Lost(Error::system("keep a message", rustix::io::Errno::NOMEM)),
+        };
+        let (label, len, charge) = (label(id, &header), header.len() - prefix, cost(header.len()));
+        let mut message =
+            Waiting { label, len, arrival, charge, active: is_active.then(Vec::new), body };
+        if bytes.len() < header.len() {
+            return self.begin_payload(id, header.len(), Target::Message(Box::new(message)), bytes);
+        }
+        message.append(bytes);
+        self.file(message);
+        Ok(())
+    }
+
+    pub(super) fn on_offer(&mut self, id: PeerId, header: Header, bytes: Span<'_>) -> Result<()> {
+        let offer = bytes.read::<Offer>().ok_or_else(|| violation("a short offer"))?;
+        let active =
+            (header.flags() & flag::ACTIVE != 0).then(|| bytes.skip(size_of::<Offer>()).to_vec());
+        let (offered, prefix) =
+            (&self.peers[id.index()].offered, active.as_ref().map_or(0, Vec::len));
+        let is_sane = header.c <= LONGEST as u64 && prefix <= LONGEST_ACTIVE_HEADER;
+        if !is_sane || offered.len() >= MOST_OFFERS || offered.contains_key(&offer.id.get()) {
+            return Err(violation("an offer beyond the limits"));
+        }
+        let len = header.c as usize;
+        let arrival = self.count_arrival(id, prefix + len);
+        self.file(Waiting {
+            label: label(id, &header),
+            len,
+            arrival,
+            charge: 0,
+            active,
+            body: Body::Offer(offer),
+        });
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn count_arrival(&mut self, id: PeerId, len: usize) -> u64 {
+        let counters = &mut self.peers[id.index()].counters;
+        counters.messages_received += 1;
+        counters.bytes_received = counters.bytes_received.wrapping_add(len as u64);
+        self.arrivals += 1;
+        self.arrivals
+    }
+
+    /// Gives a message to its receive or handler, or keeps it.
+    pub(super) fn file(&mut self, mut message: Waiting) {
+        let (id, label, arrival) = (PeerId(message.label.source), message.label, message.arrival);
+        if let (Some(active), Body::Bytes(bytes, prefix)) = (&mut message.active, &message.body) {
+            active.extend_from_slice(&bytes[..*prefix]);
+        }
+        let is_active = message.active.is_some();
+        if !is_active && let Some(index) = self.receives.find(&label) {
+            self.receives.remove(index);
+            return self.deliver(message, self.slots.id_at(index));
+        }
+        if is_active
+            && !u16::try_from(label.tag).is_ok_and(|handler| self.handlers.contains(&handler))
+        {
+            if !self.peers[id.index()].has_refused {
+                tracing::warn!(peer = %self.peers[id.index()].info, handler = label.tag, "dropped an active message: no handler has its id");
+            }
+            self.refuse(id, Refusal::UnknownHandler, label.tag, "");
+            return self.discard(message);
+        }
+        let number = self.waiting.vacant_key() as u32;
+        match &message.body {
+            Body::Offer(offer) => _ = self.peers[id.index()].offered.insert(offer.id.get(), number),
+            Body::Arriving(orphan) => self.adopt(*orphan, Some(Orphan::Waiting(number))),
+            Body::Bytes(..) | Body::Lost(_) => {}
+        }
+        // A message that comes back from a dropped receive is the only kind that has no charge and no offer.
+        let is_back = message.charge == 0 && !matches!(message.body, Body::Offer(_));
+        self.waiting.insert(message);
+        match (is_active, is_back) {
+            (true, _) => self.calls.push_back(Call::Message(number)),
+            (_, true) => self.messages.restore(number, label, arrival),
+            _ => self.messages.push(number, label, arrival),
+        }
+        self.slots.news += 1;
+    }
+
+    fn adopt(&mut self, orphan: SlotId, fate: Option<Orphan>) {
+        if let Some(slot) = self.slots.get(orphan) {
+            slot.extra().orphan = fate;
+        }
+    }
+
+    /// Gives a receive its message's label. Returns where the bytes go, unless they do not fit.
+    #[inline(always)]
+    fn match_up(
+        &mut self,
+        id: SlotId,
+        label: Label,
+        len: usize,
+        arrival: u64,
+    ) -> Option<SpanMut<'static>> {
+        let slot = self.slots.pending(id)?;
+        (slot.purpose, slot.pins, slot.peer) = (Purpose::Matched, 1, PeerId(label.source));
+        (slot.label, slot.value, slot.arrival) = (label, len as u64, arrival);
+        let room = slot.sink.len();
+        let sink = slot.sink.get(0, len);
+        if sink.is_none() {
+            self.slots.fail(id, truncated(label.tag, len, room));
+        }
+        sink
+    }
+
+    fn deliver_waiting(&mut self, number: u32, slot: SlotId) {
+        let message = self.waiting.remove(number as usize);
+        self.deliver(message, slot);
+        // The caller may not poll for a while, and the sender should not have to wait for that.
+        self.pump_all();
+    }
+
+    fn deliver(&mut self, message: Waiting, slot: SlotId) {
+        let Some(sink) = self.match_up(slot, message.label, message.len, message.arrival) else {
+            return self.discard(message);
+        };
+        let id = PeerId(message.label.source);
+        self.free_credit(id, message.charge);
+        match message.body {
+            Body::Bytes(bytes, prefix) => {
+                sink.copy_from(Span::of(&bytes).skip(prefix));
+                self.slots.finish_part(slot);
+            }
+            Body::Offer(offer) => self.fetch(id, offer, slot, sink),
+            Body::Arriving(orphan) => self.adopt(orphan, Some(Orphan::Heir(slot))),
+            Body::Lost(error) => self.slots.fail(slot, error),
+        }
+    }
+
+    fn fetch(&mut self, id: PeerId, offer: Offer, slot: SlotId, sink: SpanMut<'static>) {
+        let (number, peer) = (offer.id.get(), &mut self.peers[id.index()]);
+        peer.offered.remove(&number);
+        if sink.is_empty() {
+            self.answer_offer(id, number, 0, None);
+        } else if offer.address != 0 && matches!(peer.link, Link::Verbs(_)) {
+            if let Some(slot) = self.slots.pending(slot) {
+                slot.extra().pull = Some(number);
+            }
+            let remote = Remote { address: offer.address.get(), rkey: offer.rkey.get() };
+            self.request(id, slot, Job::Native(Native::read(sink, remote)));
+            self.mark_dirty(id);
+        } else {
+            peer.accepted.push_back(slot);
+            return self.answer_offer(id, number, sink.len(), None);
+        }
+        self.slots.finish_part(slot);
+    }
+
+    pub(super) fn answer_offer(
+        &mut self,
+        id: PeerId,
+        number: u32,
+        len: usize,
+        refusal: Option<Refusal>,
+    ) {
+        let header = Header::new(Kind::Accept, [number.into(), len as u64, 0]);
+        self.reply(id, Job::bare(header.flagged(refusal.map_or(0, |refusal| refusal as u8))));
+    }
+
+    pub(super) fn on_data(&mut self, id: PeerId, header: Header, bytes: Span<'_>) -> Result<()> {
+        let slot = self.peers[id.index()].accepted.pop_front().unwrap_or(SlotId::NONE);
+        let sink = self
+            .slots
+            .pending(slot)
+            .filter(|slot| slot.value == header.len() as u64)
+            .map(|slot| slot.sink);
+        let sink = sink.ok_or_else(|| violation("data that was not accepted"))?;
+        self.begin_payload(id, header.len(), Target::Slot(slot, sink), bytes)
+    }
+
+    pub(super) fn on_withdraw(&mut self, id: PeerId, offer: u32) {
+        let Some(number) = self.peers[id.index()].offered.remove(&offer) else { return };
+        let message = &mut self.waiting[number as usize];
+        if message.active.is_some() {
+            message.body = Body::Lost(Refusal::Withdrawn.to_error(0, &[]));
+        } else {
+            self.messages.remove(number);
+            self.waiting.remove(number as usize);
+        }
+        self.answer_offer(id, offer, 0, Some(Refusal::Withdrawn));
+    }
+
+    /// Drops an active message that was not received.
+    pub(crate) fn discard_claimed(&mut self, number: u32) {
+        let message = self.waiting.remove(number as usize);
+        self.discard(message);
+        self.pump_all();
+    }
+
+    pub(super) fn discard(&mut self, message: Waiting) {
+        let id = PeerId(message.label.source);
+        self.free_credit(id, message.charge);
+        match message.body {
+            Body::Offer(offer) => {
+                self.peers[id.index()].offered.remove(&offer.id.get());
+                self.answer_offer(id, offer.id.get(), 0, None);
+            }
+            Body::Arriving(orphan) => self.adopt(orphan, None),
+            Body::Bytes(..) | Body::Lost(_) => {}
+        }
+    }
+
+    #[inline(always)]
+    fn free_credit(&mut self, id: PeerId, charge: usize) {
+        match self.peers.live(id).map(|peer| peer.window.free(charge)) {
+            Some(None | Some(0)) => {}
+            Some(Some(credit)) => self.send_credit(id, credit, 0),
+            None => self.budget.repay(charge),
+        }
+    }
+
+    /// A peer's offers can no longer be fetched. Receives that match them learn why.
+    pub(super) fn void_offers(&mut self, id: PeerId, error: &Error) {
+        for (_, number) in std::mem::take(&mut self.peers[id.index()].offered) {
+            self.waiting[number as usize].body = Body::Lost(error.clone());
+        }
+    }
+
+    /// Puts the message of a receive that was dropped back among the waiting ones.
+    pub(super) fn give_back(&mut self, id: SlotId) {
+        let Some(slot) = self.slots.get(id).filter(|slot| slot.error.is_none()) else { return };
+        let len = slot.value as usize;
+        let body = if slot.is_done() {
+            Body::Bytes(slot.sink.first(len).to_vec(), 0)
+        } else {
+            Body::Arriving(id)
+        };
+        let message = Waiting {
+            label: slot.label,
+            len,
+            arrival: slot.arrival,
+            charge: 0,
+            active: None,
+            body,
+        };
+        self.file(message);
+    }
+
+    /// Passes on what a dropped receive has got.
+    pub(super) fn bequeath(&mut self, id: SlotId, orphan: Orphan) {
+        let Some(slot) = self.slots.get(id) else { return };
+        let outcome =
+            slot.error.clone().map_or(Ok(slot.sink.first(slot.value as usize).readable()), Err);
+        match (orphan, outcome) {
+            (Orphan::Waiting(number), outcome) => {
+                let body = outcome.map_or_else(Body::Lost, |bytes| Body::Bytes(bytes.to_vec(), 0));
+                drop(replace(&mut self.waiting[number as usize].body, body));
+            }
+            (Orphan::Heir(heir), Err(error)) => self.slots.fail(heir, error),
+            (Orphan::Heir(heir), Ok(bytes)) => {
+                if let Some(slot) = self.slots.pending(heir) {
+                    slot.sink.copy_from(bytes);
+                }
+                self.slots.finish_part(heir);
+            }
+        }
+    }
+
+    pub(crate) fn add_handler(&mut self, handler: u16) {
+        self.handlers.insert(handler);
+    }
+
+    pub(crate) fn clear_handlers(&mut self) {
+        self.handlers.clear();
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_calls(&self) -> bool {
+        !self.calls.is_empty() && !self.is_calling
+    }
+
+    /// Calls run in order and one at a time. True if it is this thread's turn, until `end_calls`.
+    pub(crate) fn begin_calls(&mut self) -> bool {
+        self.has_calls() && !replace(&mut self.is_calling, true)
+    }
+
+    pub(crate) fn next_call(&mut self) -> Option<Call> {
+        self.calls.pop_front()
+    }
+
+    pub(crate) fn end_calls(&mut self) {
+        self.is_calling = false;
+        // A thread that came for the rest meanwhile may have gone to sleep.
+        self.slots.news += u64::from(self.has_calls());
+    }
+}
+
+#[inline(always)]
+fn label(id: PeerId, header: &Header) -> Label {
+    Label { tag: header.a, source: id.0, space: header.b as u32 }
+}
+
+#[cold]
+fn truncated(tag: u64, len: usize, room: usize) -> Error {
+    let text = format!(
+        "the message with tag {tag} has {len} bytes, and its buffer only {room}; it was dropped (use a larger buffer, or probe for the length first)"
+    );
+    Error::new(ErrorKind::Truncated, text)
+}

@@ -1,0 +1,270 @@
+//! The pool of completions.
+//!
+//! Whatever refers to a slot's buffer checks that the slot is still pending before it touches the
+//! buffer, so ending a slot is all that it takes to cancel. A slot that cannot end at once is pinned.
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Instant;
+
+use smallbox::SmallBox;
+use smallbox::space::S4;
+
+use super::lease::Lease;
+use super::peer::{Info, PeerId};
+use crate::Error;
+use crate::connect::Incoming;
+use crate::memory::shared::{Span, SpanMut};
+use crate::protocol::matching::Label;
+
+/// Names one use of a slot. A later use of the same slot has another generation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SlotId {
+    pub(crate) index: u32,
+    generation: u32,
+}
+
+impl SlotId {
+    /// For work that nobody waits for.
+    pub(crate) const NONE: Self = Self { index: u32::MAX, generation: 0 };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// Anything that needs no special care.
+    Plain,
+    /// A receive that waits for a message.
+    Posted,
+    /// A receive that has its message.
+    Matched,
+    /// A wait for a word or a caller, which is pointless once nobody hears of it.
+    Waiting,
+    /// A wait for the endpoint to end, in whatever way.
+    Ending,
+    /// A wait for a close, which fails unless everything was delivered.
+    Closing,
+}
+
+/// What an operation made.
+#[derive(Debug)]
+pub enum Parcel {
+    Endpoint(Arc<Info>),
+    Lease(Arc<Lease>),
+    /// With its listener's number.
+    Caller(u64, Incoming),
+}
+
+/// What a finished operation reports.
+#[derive(Debug, Default)]
+pub struct Completion {
+    /// A word, or a message's length.
+    pub(crate) value: u64,
+    pub(crate) tag: u64,
+    pub(crate) source: u64,
+    pub(crate) parcel: Option<Box<Parcel>>,
+}
+
+/// The buffer of a request that was dropped in flight.
+pub type Keepsake = SmallBox<dyn Send, S4>;
+
+/// What becomes of the message that a dropped receive is still getting.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Orphan {
+    /// It waits, under this number, for another receive.
+    Waiting(u32),
+    /// This receive has matched it since.
+    Heir(SlotId),
+}
+
+/// What most operations never need.
+#[derive(Default)]
+pub(super) struct Extra {
+    pub(super) waker: Option<Waker>,
+    pub(super) has_callback: bool,
+    pub(super) detached: bool,
+    pub(super) keepsake: Option<Keepsake>,
+    pub(super) orphan: Option<Orphan>,
+    pub(super) deadline: Option<Instant>,
+    /// The endpoint's activity when a deadline last found the operation impossible to cancel.
+    pub(super) overdue: Option<u64>,
+    /// Why it is being cancelled.
+    pub(super) stop: Option<Error>,
+    /// A send's offer that is not accepted yet.
+    pub(super) offer: Option<u32>,
+    /// The offer that a receive reads for itself, and must then answer.
+    pub(super) pull: Option<u32>,
+    pub(super) parcel: Option<Box<Parcel>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Free,
+    Pending,
+    Done,
+}
+
+pub(super) struct Slot {
+    generation: u32,
+    state: State,
+    pub(super) purpose: Purpose,
+    has_extra: bool,
+    /// Steps still to finish.
+    pub(super) parts: u32,
+    pub(super) pins: u32,
+    /// The endpoint whose end ends the operation.
+    pub(super) peer: PeerId,
+    pub(super) value: u64,
+    /// A receive's buffer, and then its message's label and place in time.
+    pub(super) sink: SpanMut<'static>,
+    pub(super) label: Label,
+    pub(super) arrival: u64,
+    pub(super) error: Option<Error>,
+    extra: Extra,
+}
+
+impl Slot {
+    #[inline(always)]
+    pub(super) fn is_done(&self) -> bool {
+        self.state == State::Done
+    }
+
+    pub(super) fn extra(&mut self) -> &mut Extra {
+        self.has_extra = true;
+        &mut self.extra
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Slots {
+    slots: Vec<Slot>,
+    free: Vec<u32>,
+    /// Slots that have ended and whose [`Extra`] may ask for something.
+    pub(super) ended: Vec<SlotId>,
+    /// Counts all that a waiter could be waiting for.
+    pub(super) news: u64,
+    /// Whether leaving the engine takes more than opening the gate.
+    pub(super) aftermath: bool,
+}
+
+impl Slots {
+    /// A pending slot with one part.
+    #[inline(always)]
+    pub(super) fn begin(&mut self, peer: PeerId, purpose: Purpose) -> SlotId {
+        let index = self.free.pop().unwrap_or_else(|| self.grow());
+        let slot = &mut self.slots[index as usize];
+        (slot.state, slot.purpose, slot.peer) = (State::Pending, purpose, peer);
+        (slot.parts, slot.pins, slot.value) = (1, 0, 0);
+        SlotId { index, generation: slot.generation }
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        self.slots.push(Slot {
+            generation: 0,
+            state: State::Free,
+            purpose: Purpose::Plain,
+            has_extra: false,
+            parts: 0,
+            pins: 0,
+            peer: PeerId::NONE,
+            value: 0,
+            sink: Span::EMPTY,
+            label: Label::default(),
+            arrival: 0,
+            error: None,
+            extra: Extra::default(),
+        });
+        self.slots.len() as u32 - 1
+    }
+
+    /// A slot that has not been freed since.
+    #[inline(always)]
+    pub(super) fn get(&mut self, id: SlotId) -> Option<&mut Slot> {
+        self.slots.get_mut(id.index as usize).filter(|slot| slot.generation == id.generation)
+    }
+
+    #[inline(always)]
+    pub(super) fn pending(&mut self, id: SlotId) -> Option<&mut Slot> {
+        self.get(id).filter(|slot| slot.state == State::Pending)
+    }
+
+    /// The present use of a slot that is not free.
+    #[inline(always)]
+    pub(super) fn id_at(&self, index: u32) -> SlotId {
+        SlotId { index, generation: self.slots[index as usize].generation }
+    }
+
+    pub(super) fn pending_on(&self, peer: PeerId) -> Vec<SlotId> {
+        let slots = (0..)
+            .zip(&self.slots)
+            .filter(|(_, slot)| slot.state == State::Pending && slot.peer == peer);
+        slots.map(|(index, _)| self.id_at(index)).collect()
+    }
+
+    /// Finishes one part, and with the last the slot.
+    #[inline(always)]
+    pub(super) fn finish_part(&mut self, id: SlotId) {
+        let Some(slot) = self.pending(id) else { return };
+        slot.parts -= 1;
+        if slot.parts == 0 {
+            self.end(id);
+        }
+    }
+
+    /// Finishes one part, which failed. The others still run their course.
+    pub(super) fn fail_part(&mut self, id: SlotId, error: Error) {
+        if let Some(slot) = self.pending(id) {
+            slot.error.get_or_insert(error);
+        }
+        self.finish_part(id);
+    }
+
+    /// Ends a slot, whatever its parts. Nothing may be using its buffer.
+    pub(super) fn fail(&mut self, id: SlotId, error: Error) {
+        if let Some(slot) = self.pending(id) {
+            slot.error.get_or_insert(error);
+            self.end(id);
+        }
+    }
+
+    /// Ends a slot with what it made, or hands that back if the slot has ended already.
+    pub(super) fn deliver(&mut self, id: SlotId, parcel: Parcel) -> Option<Parcel> {
+        let Some(slot) = self.pending(id) else { return Some(parcel) };
+        slot.extra().parcel = Some(Box::new(parcel));
+        self.end(id);
+        None
+    }
+
+    #[inline(always)]
+    fn end(&mut self, id: SlotId) {
+        let slot = &mut self.slots[id.index as usize];
+        slot.state = State::Done;
+        self.news += 1;
+        if slot.has_extra {
+            self.ended.push(id);
+            self.aftermath = true;
+        }
+    }
+
+    /// Frees a slot that is in use, and returns it with whether its [`Extra`] must be taken.
+    #[inline(always)]
+    pub(super) fn free(&mut self, id: SlotId) -> (&mut Slot, bool) {
+        self.free.push(id.index);
+        let slot = &mut self.slots[id.index as usize];
+        (slot.state, slot.generation) = (State::Free, slot.generation.wrapping_add(1));
+        let has_extra = slot.has_extra;
+        (slot, has_extra)
+    }
+
+    pub(super) fn take_extra(&mut self, index: u32) -> Extra {
+        let slot = &mut self.slots[index as usize];
+        slot.has_extra = false;
+        std::mem::take(&mut slot.extra)
+    }
+}
+
+impl Completion {
+    pub(crate) fn into_parcel(self) -> Parcel {
+        *self.parcel.expect("an operation that makes something delivers it or fails")
+    }
+}

@@ -1,0 +1,78 @@
+//! Lending memory to an operation. The engine keeps spans with no lifetime, and these are the two
+//! ways in which that is sound.
+
+use crate::engine::slots::Completion;
+use crate::engine::{Engine, Started};
+use crate::memory::shared::{Span, SpanMut};
+use crate::worker::Handle;
+use crate::worker::wait::{Abandon, Pace};
+use crate::{Mode, Outcome, Owned, Request, Result, Sink};
+
+/// Starts an operation on `span`, and waits for it. `begin` may keep the span only in the slot that it returns.
+#[inline(always)]
+pub(crate) fn borrowed<M: Mode, const WRITE: bool>(
+    home: &Handle<M>,
+    span: Span<'_, WRITE>,
+    begin: impl FnOnce(&mut Engine, Span<'static, WRITE>) -> Started,
+) -> Result<Completion> {
+    let mut engine = home.enter()?;
+    // SAFETY: the guard ends the operation before this call returns or unwinds.
+    let span = unsafe { span.extend() };
+    let Some(slot) = without_unwinding(|| begin(&mut engine, span))? else {
+        return Ok(Completion::default());
+    };
+    Abandon::<M>::new(home, slot).finish(Some(engine), Pace::until(None))
+}
+
+/// Only a log subscriber could panic while an operation is being started. The engine would then keep
+/// a span that nobody answers for.
+#[inline(always)]
+pub(crate) fn without_unwinding<T>(work: impl FnOnce() -> T) -> T {
+    struct Abort;
+
+    impl Drop for Abort {
+        fn drop(&mut self) {
+            std::process::abort();
+        }
+    }
+
+    let guard = Abort;
+    let result = work();
+    std::mem::forget(guard);
+    result
+}
+
+/// As [`borrowed`], for an operation with no local bytes.
+#[inline(always)]
+pub(crate) fn nothing<M: Mode>(
+    home: &Handle<M>,
+    begin: impl FnOnce(&mut Engine) -> Started,
+) -> Result<Completion> {
+    borrowed::<M, false>(home, Span::EMPTY, |engine, _| begin(engine))
+}
+
+/// Starts an operation that reads `buffer`.
+#[inline(always)]
+pub(crate) fn source<B: Owned, M: Mode>(
+    home: &Handle<M>,
+    buffer: B,
+    begin: impl FnOnce(&mut Engine, Span<'static>) -> Started,
+) -> Request<B, M> {
+    // SAFETY: an owned buffer's bytes do not move, and the request keeps it untouched until the slot is done.
+    Request::start(home, buffer, |engine, buffer: &mut B| {
+        begin(engine, unsafe { buffer.span().extend() })
+    })
+}
+
+/// Starts an operation that writes `buffer`.
+#[inline(always)]
+pub(crate) fn sink<B: Owned + Sink, T: Outcome<M, Held = B>, M: Mode>(
+    home: &Handle<M>,
+    buffer: B,
+    begin: impl FnOnce(&mut Engine, SpanMut<'static>) -> Started,
+) -> Request<T, M> {
+    // SAFETY: as in `source`.
+    Request::start(home, buffer, |engine, buffer: &mut B| {
+        begin(engine, unsafe { buffer.span_mut().extend() })
+    })
+}

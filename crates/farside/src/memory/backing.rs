@@ -1,0 +1,203 @@
+//! The memory behind a region, which lives until the last peer and the last operation are done with it.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU64, fence};
+use std::sync::{Arc, Mutex};
+
+use slab::Slab;
+
+use super::atomic::Update;
+use super::executor::Executor;
+use super::grant::Observer;
+use super::registry::Registry;
+use super::shared::{Span, SpanMut, Window};
+use crate::sys::{Birth, Fd, Mapping, lock};
+use crate::transport::verbs::route::Adapter;
+use crate::{Config, Error, ErrorKind, Foreign, Result};
+
+/// The size and alignment of the status words that follow a shared region's data. The first counts
+/// sleeping waiters. Each other holds the serial number of a grant while that is live.
+pub(super) const STATUS: usize = 4096;
+
+pub(crate) struct Memory {
+    // Dropped before the storage.
+    executor: Option<Executor>,
+    registry: Registry,
+    storage: Storage,
+    pub(super) len: usize,
+    pub(super) is_revocable: bool,
+    /// The adapters through which peers may reach it. Empty for all.
+    pub(super) devices: Vec<String>,
+    pub(super) birth: Birth,
+    sleepers: Mutex<Slab<Arc<dyn Observer>>>,
+    /// Stands in for the first status word where there is none.
+    sleeper_count: AtomicU64,
+    /// Which status words are taken.
+    marks: Mutex<Slab<()>>,
+}
+
+pub(super) enum Storage {
+    Shared(Window, Fd),
+    Private(Window),
+    Foreign(Foreign),
+}
+
+impl Storage {
+    pub(super) fn allocate(len: usize, is_shared: bool, huge: bool) -> Result<Self> {
+        if !is_shared {
+            return Ok(Self::Private(Window::new(Mapping::private(len, huge)?)));
+        }
+        let (mapping, fd) = Mapping::shared(
+            "farside-region",
+            len.saturating_add(2 * STATUS - 1) / STATUS * STATUS,
+            huge,
+        )?;
+        Ok(Self::Shared(Window::new(mapping), fd))
+    }
+
+    /// May be longer than the region.
+    fn span(&self) -> SpanMut<'_> {
+        match self {
+            Self::Shared(window, _) | Self::Private(window) => window.span(),
+            Self::Foreign(foreign) => foreign.bytes(),
+        }
+    }
+}
+
+impl Memory {
+    pub(super) fn new(
+        storage: Storage,
+        len: usize,
+        is_revocable: bool,
+        devices: Vec<String>,
+    ) -> Self {
+        Self {
+            executor: None,
+            // SAFETY: moving the storage does not move its bytes, and it is dropped after the registry.
+            registry: unsafe { Registry::new(storage.span().first(len), false) },
+            storage,
+            len,
+            is_revocable,
+            devices,
+            birth: Birth::now(),
+            sleepers: Mutex::default(),
+            sleeper_count: AtomicU64::new(0),
+            marks: Mutex::default(),
+        }
+    }
+
+    pub(super) fn leave_atomics_to(
+        &mut self,
+        adapter: &Arc<Adapter>,
+        config: &Config,
+    ) -> Result<()> {
+        let words = self.storage.span().get(0, self.len.max(1).next_multiple_of(8));
+        let words = words.filter(|words| words.address().is_multiple_of(8)).ok_or_else(|| {
+            Error::new(
+                ErrorKind::Misaligned,
+                "an adapter's atomics need memory that starts and ends at multiples of 8 bytes",
+            )
+        })?;
+        // SAFETY: the storage is dropped after the executor.
+        self.executor = Some(unsafe { Executor::new(adapter, config, words) }?);
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(super) fn span(&self) -> SpanMut<'_> {
+        self.registry.span()
+    }
+
+    /// The adapter that runs the atomics, unless the CPU does.
+    pub(super) fn executor(&self) -> Option<&Arc<Adapter>> {
+        self.executor.as_ref().map(|executor| &executor.adapter)
+    }
+
+    /// The aligned word at `offset`.
+    #[inline(always)]
+    pub(crate) fn load(&self, offset: usize) -> Option<u64> {
+        // Pairs with the releasing store in `Signal::give`.
+        self.span().word(offset).map(|word| word.load(Acquire))
+    }
+
+    /// The word must be aligned and in bounds.
+    #[inline]
+    pub(super) fn update(&self, offset: usize, update: Update) -> Result<u64> {
+        match &self.executor {
+            Some(executor) => executor.run(offset, update),
+            None => Ok(update.run(self.span(), offset).unwrap_or_default()),
+        }
+    }
+
+    pub(super) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        if let Storage::Shared(_, fd) = &self.storage { Some(fd.as_fd()) } else { None }
+    }
+
+    fn status(&self) -> SpanMut<'_> {
+        match &self.storage {
+            Storage::Shared(window, _) => window.span().skip(self.status_offset()).first(STATUS),
+            _ => Span::EMPTY,
+        }
+    }
+
+    fn status_offset(&self) -> usize {
+        self.len.next_multiple_of(STATUS)
+    }
+
+    /// Shows peers that map the region that a grant is live. Returns the word's offset in the memfd,
+    /// if there is one to spare.
+    pub(super) fn mark(&self, serial: u64) -> Option<usize> {
+        let mut marks = lock(&self.marks);
+        let offset = 8 * (marks.vacant_key() + 1);
+        self.status().word(offset)?.store(serial, SeqCst);
+        marks.insert(());
+        Some(self.status_offset() + offset)
+    }
+
+    pub(super) fn unmark(&self, offset: usize) {
+        let offset = offset - self.status_offset();
+        self.status().word(offset).inspect(|word| word.store(0, SeqCst));
+        lock(&self.marks).remove(offset / 8 - 1);
+    }
+
+    /// Wakes the workers that sleep on a word here, but for the one that is calling.
+    #[inline]
+    pub(crate) fn wake_waiters(&self, caller: &dyn Observer) {
+        fence(SeqCst);
+        if self.sleeper_count.load(Relaxed) != 0 {
+            let sleepers = lock(&self.sleepers);
+            let others = sleepers
+                .iter()
+                .filter(|(_, sleeper)| !std::ptr::addr_eq(Arc::as_ptr(sleeper), caller));
+            others.for_each(|(_, sleeper)| sleeper.signalled());
+        }
+    }
+
+    fn count_sleepers(&self, count: usize) {
+        self.sleeper_count.store(count as u64, Relaxed);
+        self.status().word(0).inspect(|word| word.store(count as u64, Relaxed));
+        fence(SeqCst);
+    }
+}
+
+/// While this lives, signals to a region wake a worker.
+pub(crate) struct Sleeper(Arc<Memory>, usize);
+
+impl Sleeper {
+    pub(crate) fn new(memory: Arc<Memory>, worker: Arc<dyn Observer>) -> Self {
+        let mut sleepers = lock(&memory.sleepers);
+        let number = sleepers.insert(worker);
+        memory.count_sleepers(sleepers.len());
+        drop(sleepers);
+        Self(memory, number)
+    }
+}
+
+impl Drop for Sleeper {
+    fn drop(&mut self) {
+        let mut sleepers = lock(&self.0.sleepers);
+        sleepers.remove(self.1);
+        self.0.count_sleepers(sleepers.len());
+    }
+}

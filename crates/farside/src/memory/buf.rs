@@ -1,0 +1,226 @@
+//! Private buffers that are registered once and used many times.
+
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, Weak};
+
+use foldhash::HashMap;
+
+use super::local::sealed::{Read, Stable, Write};
+use super::registry::Registry;
+use super::shared::{Span, SpanMut};
+use crate::sys::{Birth, HUGE_PAGE, Mapping, lock};
+use crate::{Error, ErrorKind, Result};
+
+const SMALLEST_CLASS: usize = 64;
+const SMALLEST_BLOCK: usize = 64 << 10;
+
+/// The locked-memory limit is the process's, so any context's idle buffers may have to make room.
+static POOLS: Mutex<Vec<Weak<Pool>>> = Mutex::new(Vec::new());
+
+/// Bytes that an adapter reads and writes in place, with no copy and no registration per call.
+///
+/// One comes from [`Context::buf`](crate::Context::buf), and returns to the pool when it is dropped,
+/// or from [`Context::register`](crate::Context::register).
+pub struct Buf {
+    piece: Piece,
+    len: usize,
+    /// The pool that it returns to, and its size class there.
+    home: Option<(Arc<Pool>, usize)>,
+}
+
+#[derive(Clone)]
+struct Piece {
+    block: Arc<Block>,
+    offset: usize,
+}
+
+struct Block {
+    // Dropped before the storage.
+    registry: Registry,
+    _storage: Box<dyn Send + Sync>,
+}
+
+/// Buffers in size classes, cut from blocks that are mapped on demand.
+pub(crate) struct Pool {
+    shelves: Mutex<Shelves>,
+    limit: usize,
+    birth: Birth,
+}
+
+#[derive(Default)]
+struct Shelves {
+    /// Free pieces, by their size.
+    free: HashMap<usize, Vec<Piece>>,
+    /// The bytes of all blocks.
+    total: usize,
+}
+
+impl Pool {
+    pub(crate) fn new(limit: usize) -> Arc<Self> {
+        let pool = Arc::new(Self { shelves: Mutex::default(), limit, birth: Birth::now() });
+        // In a forked child the lock may be held for good.
+        if let Some(mut pools) =
+            (0..1000).find_map(|_| POOLS.try_lock().inspect_err(|_| std::thread::yield_now()).ok())
+        {
+            pools.retain(|pool| pool.strong_count() > 0);
+            pools.push(Arc::downgrade(&pool));
+        }
+        pool
+    }
+
+    pub(crate) fn take(self: &Arc<Self>, len: usize) -> Result<Buf> {
+        self.birth.check()?;
+        let class = class(len).ok_or_else(|| self.exhausted(len))?;
+        let mut shelves = lock(&self.shelves);
+        let piece = match shelves.free.get_mut(&class).and_then(Vec::pop) {
+            Some(piece) => piece,
+            None => self.grow(&mut shelves, class, len)?,
+        };
+        Ok(Buf { piece, len, home: Some((self.clone(), class)) })
+    }
+
+    #[cold]
+    fn grow(&self, shelves: &mut Shelves, class: usize, len: usize) -> Result<Piece> {
+        let usual = class.saturating_mul(64).clamp(SMALLEST_BLOCK, HUGE_PAGE).max(class);
+        if self.limit - shelves.total < usual {
+            shelves.trim();
+        }
+        let size = usual.min((self.limit - shelves.total) / class * class);
+        if size == 0 {
+            return Err(self.exhausted(len));
+        }
+        let mapping = Mapping::private(size, size >= HUGE_PAGE)?;
+        // SAFETY: the mapping has at least `size` zeroed bytes, and the block keeps it.
+        let registry = unsafe { Registry::new(Span::new(mapping.start(), size), true) };
+        let block = Arc::new(Block { registry, _storage: Box::new(mapping) });
+        let others = (1..size / class)
+            .rev()
+            .map(|index| Piece { block: block.clone(), offset: index * class });
+        shelves.free.entry(class).or_default().extend(others);
+        shelves.total += size;
+        Ok(Piece { block, offset: 0 })
+    }
+
+    fn exhausted(&self, len: usize) -> Error {
+        let text = format!(
+            "cannot take a buffer of {len} bytes: the pool may hold {} bytes in all (drop other buffers, or raise FARSIDE_POOL_LIMIT)",
+            self.limit
+        );
+        Error::new(ErrorKind::LimitExceeded, text)
+    }
+}
+
+impl Shelves {
+    /// Gives up the blocks that no buffer is using. True if there was one.
+    fn trim(&mut self) -> bool {
+        let before = self.total;
+        for (class, pieces) in &mut self.free {
+            let mut idle = HashMap::<_, usize>::default();
+            pieces
+                .iter()
+                .for_each(|piece| *idle.entry(Arc::as_ptr(&piece.block)).or_default() += class);
+            pieces.retain(|piece| {
+                let is_idle = idle[&Arc::as_ptr(&piece.block)] == piece.block.registry.span().len();
+                self.total -= if is_idle { *class } else { 0 };
+                !is_idle
+            });
+        }
+        self.total < before
+    }
+}
+
+/// Gives up every pool's idle blocks, and their registrations with them. True if there was one.
+pub(super) fn trim_all() -> bool {
+    let pools: Vec<_> = POOLS
+        .try_lock()
+        .map_or(Vec::new(), |pools| pools.iter().filter_map(Weak::upgrade).collect());
+    pools.iter().filter(|pool| pool.birth.is_here() && lock(&pool.shelves).trim()).count() > 0
+}
+
+/// Powers of two up to a huge page, and then steps of an eighth.
+fn class(len: usize) -> Option<usize> {
+    let power = len.max(SMALLEST_CLASS).checked_next_power_of_two()?;
+    if power <= HUGE_PAGE {
+        Some(power)
+    } else {
+        len.checked_next_multiple_of((power / 8).max(HUGE_PAGE))
+    }
+}
+
+impl Buf {
+    pub(crate) fn adopt(mut bytes: Vec<u8>) -> Self {
+        let len = bytes.len();
+        let start = NonNull::new(bytes.as_mut_ptr()).unwrap_or(NonNull::dangling());
+        // SAFETY: the block keeps the vector, and nothing touches that until it is dropped.
+        let registry = unsafe { Registry::new(Span::new(start, len), true) };
+        Self {
+            piece: Piece {
+                block: Arc::new(Block { registry, _storage: Box::new(bytes) }),
+                offset: 0,
+            },
+            len,
+            home: None,
+        }
+    }
+
+    /// Shortens the buffer to at most `len` bytes.
+    pub fn truncate(&mut self, len: usize) {
+        self.len = self.len.min(len);
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> SpanMut<'_> {
+        self.piece.block.registry.span().skip(self.piece.offset).first(self.len)
+    }
+}
+
+impl Deref for Buf {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: no other buffer has this piece, and an operation that writes it owns or borrows the buffer.
+        unsafe { std::slice::from_raw_parts(self.bytes().start().as_ptr(), self.len) }
+    }
+}
+
+impl DerefMut for Buf {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and so does an operation that reads it.
+        unsafe { std::slice::from_raw_parts_mut(self.bytes().start().as_ptr(), self.len) }
+    }
+}
+
+impl Read for Buf {
+    #[inline(always)]
+    fn span(&self) -> Span<'_> {
+        self.bytes().readable()
+    }
+}
+
+impl Write for Buf {
+    #[inline(always)]
+    fn span_mut(&mut self) -> SpanMut<'_> {
+        self.bytes()
+    }
+}
+
+// SAFETY: the bytes and their registry are in a block on the heap, which the buffer keeps.
+unsafe impl Stable for Buf {}
+
+impl Drop for Buf {
+    fn drop(&mut self) {
+        if let Some((pool, class)) = self.home.take().filter(|(pool, _)| pool.birth.is_here()) {
+            lock(&pool.shelves).free.entry(class).or_default().push(self.piece.clone());
+        }
+    }
+}
+
+impl fmt::Debug for Buf {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buf").field("len", &self.len).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,157 @@
+//! The local side of an operation: where its bytes come from or go to.
+
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::shared::{Span, SpanMut};
+
+/// A type that is nothing but bytes, such as a number or an array of numbers.
+///
+/// # Safety
+/// The type must have no padding, pointers or interior mutability, and every bit pattern must be
+/// a valid value.
+pub unsafe trait Plain: Copy + Send + Sync + 'static {}
+
+macro_rules! plain {
+    ($($number:ty),*) => {$(
+        // SAFETY: a number has no padding, and any bits make one.
+        unsafe impl Plain for $number {}
+    )*};
+}
+plain!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64);
+// SAFETY: an array adds no padding.
+unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
+
+/// Bytes that an operation can read: a slice, array or vector of [`Plain`] values, a string, an
+/// `Arc<[T]>`, a [`Buf`](crate::Buf), a [`Region`](crate::Region) or a range of one, or [`Foreign`] memory.
+pub trait Source: sealed::Read {}
+impl<S: sealed::Read + ?Sized> Source for S {}
+
+/// Bytes that an operation can write: every [`Source`] but strings and shared slices.
+pub trait Sink: Source + sealed::Write {}
+impl<S: sealed::Write + ?Sized> Sink for S {}
+
+/// A [`Source`] that an operation can own while it is in flight: a vector, an `Arc<[T]>`, a
+/// `&'static [T]`, a [`Buf`](crate::Buf), a [`Region`](crate::Region) or a range of one, or [`Foreign`] memory.
+pub trait Owned: Source + sealed::Stable + Send + Unpin + 'static {}
+impl<S: sealed::Stable + Send + Unpin + 'static> Owned for S {}
+
+pub(crate) mod sealed {
+    use super::{Span, SpanMut};
+
+    pub trait Read {
+        fn span(&self) -> Span<'_>;
+    }
+
+    pub trait Write: Read {
+        fn span_mut(&mut self) -> SpanMut<'_>;
+    }
+
+    /// # Safety
+    /// A span must stay valid while the value is moved, or forgotten, until it is used or dropped.
+    pub unsafe trait Stable: Read {}
+}
+
+use sealed::{Read, Stable, Write};
+
+impl<T: Plain> Read for [T] {
+    #[inline(always)]
+    fn span(&self) -> Span<'_> {
+        // SAFETY: plain values are initialised bytes, and the borrow lasts as long as the span.
+        unsafe { Span::new(NonNull::from(self).cast(), size_of_val(self)) }
+    }
+}
+
+impl<T: Plain> Write for [T] {
+    #[inline(always)]
+    fn span_mut(&mut self) -> SpanMut<'_> {
+        let len = size_of_val(self);
+        // SAFETY: any bytes make plain values, and the borrow lasts as long as the span.
+        unsafe { Span::new(NonNull::from(self).cast(), len) }
+    }
+}
+
+/// Implements a trait for a type that derefs to, or holds, a slice.
+macro_rules! through_slice {
+    (Read: $([$($generics:tt)*] $type:ty),*) => {$(
+        impl<$($generics)*> Read for $type {
+            #[inline(always)]
+            fn span(&self) -> Span<'_> {
+                self[..].span()
+            }
+        }
+    )*};
+    (Write: $([$($generics:tt)*] $type:ty),*) => {$(
+        impl<$($generics)*> Write for $type {
+            #[inline(always)]
+            fn span_mut(&mut self) -> SpanMut<'_> {
+                self[..].span_mut()
+            }
+        }
+    )*};
+}
+through_slice!(Read: [T: Plain, const N: usize] [T; N], [T: Plain] Vec<T>, [T: Plain] Arc<[T]>, [T: Plain] &[T]);
+through_slice!(Write: [T: Plain, const N: usize] [T; N], [T: Plain] Vec<T>);
+
+impl Read for str {
+    #[inline(always)]
+    fn span(&self) -> Span<'_> {
+        Span::of(self.as_bytes())
+    }
+}
+
+// SAFETY: the elements are on the heap, and moving the vector does not touch them.
+unsafe impl<T: Plain> Stable for Vec<T> {}
+// SAFETY: the elements are on the heap, and no other owner can change them while this one exists.
+unsafe impl<T: Plain> Stable for Arc<[T]> {}
+// SAFETY: the elements never go away.
+unsafe impl<T: Plain> Stable for &'static [T] {}
+
+/// Memory that something else allocated, such as an array of another language.
+pub struct Foreign {
+    span: SpanMut<'static>,
+    _owner: Box<dyn Send + Sync>,
+}
+
+impl Foreign {
+    /// Wraps `len` bytes at `start`. `owner` is dropped, on any thread, once the library is done with them.
+    ///
+    /// # Safety
+    /// The bytes must be initialised, and stay allocated until `owner` is dropped. While an operation
+    /// or region uses them, no `&mut` reference may cover them. While one may write them, they must be
+    /// writable with any values, and no `&` reference may cover them either.
+    pub unsafe fn new(start: *mut u8, len: usize, owner: impl Send + Sync + 'static) -> Self {
+        // SAFETY: the caller's promise.
+        let span =
+            NonNull::new(start).map_or(Span::EMPTY, |start| unsafe { Span::new(start, len) });
+        Self { span, _owner: Box::new(owner) }
+    }
+
+    pub(crate) fn bytes(&self) -> SpanMut<'_> {
+        self.span
+    }
+}
+
+impl Read for Foreign {
+    #[inline(always)]
+    fn span(&self) -> Span<'_> {
+        self.span.readable()
+    }
+}
+
+impl Write for Foreign {
+    #[inline(always)]
+    fn span_mut(&mut self) -> SpanMut<'_> {
+        self.span
+    }
+}
+
+// SAFETY: the bytes live until the owner is dropped.
+unsafe impl Stable for Foreign {}
+
+impl fmt::Debug for Foreign {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Foreign").field("len", &self.span.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,14 @@
+//! Memory: regions that peers reach, keys to them, pooled buffers, and the local side of operations.
+
+pub(crate) mod access;
+pub(crate) mod atomic;
+pub(crate) mod backing;
+pub(crate) mod buf;
+mod executor;
+pub(crate) mod grant;
+pub(crate) mod key;
+pub(crate) mod local;
+pub(crate) mod mapped;
+pub(crate) mod region;
+pub(crate) mod registry;
+pub(crate) mod shared;

@@ -1,0 +1,321 @@
+//! Memory that peers may access.
+
+use std::fmt;
+use std::ops::RangeBounds;
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex};
+
+use foldhash::HashMap;
+
+use super::access::{check_word, out_of_range, resolve};
+use super::backing::{Memory, Storage};
+use super::grant::Grant;
+use super::local::sealed::{Read, Stable, Write};
+use super::shared::{Span, SpanMut};
+use crate::commons::Commons;
+use crate::sys::{HUGE_PAGE, lock};
+use crate::{
+    Access, Atomic, Error, ErrorKind, Foreign, Key, Result, Sink, Source, Transport, Word,
+};
+
+/// Memory that peers may put to, get from and change atomically. It starts as zeros.
+///
+/// A peer can write it at any time, so it offers copies and word operations, and never a slice.
+/// Clones share it, and its keys go stale when the last is dropped.
+///
+/// ```
+/// use farside::{Access, Context};
+///
+/// let region = Context::new()?.region(4096, Access::READ_WRITE)?;
+/// region.write(8, &[7u64])?;
+/// assert_eq!(region.load(8)?, 7);
+/// # Ok::<(), farside::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Region {
+    pub(crate) memory: Arc<Memory>,
+    keys: Arc<Keys>,
+}
+
+struct Keys {
+    commons: Arc<Commons>,
+    whole: Arc<Grant>,
+    others: Mutex<HashMap<Key, Arc<Grant>>>,
+}
+
+/// The choices that a [`Region`] is made with. It comes from [`Context::region_builder`](crate::Context::region_builder).
+#[must_use]
+pub struct RegionBuilder {
+    commons: Arc<Commons>,
+    access: Access,
+    devices: Vec<String>,
+    huge_pages: Option<bool>,
+    revocable: bool,
+    adapter_atomics: bool,
+}
+
+/// A part of a [`Region`], as the local side of operations. Any number of them may use it at once.
+#[derive(Clone)]
+pub struct RegionRange {
+    memory: Arc<Memory>,
+    offset: usize,
+    len: usize,
+}
+
+impl RegionBuilder {
+    pub(crate) fn new(commons: Arc<Commons>, access: Access) -> Self {
+        Self {
+            commons,
+            access,
+            devices: Vec::new(),
+            huge_pages: None,
+            revocable: false,
+            adapter_atomics: false,
+        }
+    }
+
+    /// Registers the region with these RDMA devices alone. A peer that comes through another is served by the CPU.
+    pub fn devices<S: Into<String>>(self, names: impl IntoIterator<Item = S>) -> Self {
+        Self { devices: names.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Whether to use huge pages where the system gives them. By default, regions of 16 MiB and more do.
+    pub fn huge_pages(self, wanted: bool) -> Self {
+        Self { huge_pages: Some(wanted), ..self }
+    }
+
+    /// Makes [`Region::revoke`] and [`Endpoint::abort`](crate::Endpoint::abort) final: once they
+    /// return, the peer changes no more bytes. Peers on the same host are then served, and do not map the region.
+    pub fn revocable(self, revocable: bool) -> Self {
+        Self { revocable, ..self }
+    }
+
+    /// Has an RDMA adapter run the region's atomics instead of the CPU: the first of the allowed
+    /// devices that can. Verbs peers then add and compare-and-swap without the owner's CPU, and all
+    /// other atomics take a trip through that adapter.
+    pub fn adapter_atomics(self, adapter_atomics: bool) -> Self {
+        Self { adapter_atomics, ..self }
+    }
+
+    /// Makes a region of `len` zeroed bytes.
+    pub fn build(self, len: usize) -> Result<Region> {
+        self.commons.birth.check()?;
+        let is_shared = !self.revocable
+            && self.access != Access::NONE
+            && self.commons.config.transports.contains(&Transport::Shm);
+        let storage =
+            Storage::allocate(len, is_shared, self.huge_pages.unwrap_or(len >= 8 * HUGE_PAGE));
+        self.finish(
+            storage.map_err(|error| {
+                error.context(format_args!("cannot make a region of {len} bytes"))
+            })?,
+            len,
+        )
+    }
+
+    /// Makes a region of memory that exists already. It counts as in use, and as written, until its
+    /// owner is dropped. Peers on the same host are served, and do not map it.
+    pub fn expose(self, memory: Foreign) -> Result<Region> {
+        self.commons.birth.check()?;
+        let len = memory.bytes().len();
+        self.revocable(true).finish(Storage::Foreign(memory), len)
+    }
+
+    fn finish(self, storage: Storage, len: usize) -> Result<Region> {
+        let Self { commons, access, devices, .. } = self;
+        let mut adapters = match self.adapter_atomics || !devices.is_empty() {
+            true => commons.adapters.usable(&commons.config)?,
+            false => Vec::new(),
+        };
+        if let Some(name) = devices
+            .iter()
+            .find(|name| !adapters.iter().any(|adapter| adapter.name.eq_ignore_ascii_case(name)))
+        {
+            let names: Vec<_> = adapters.iter().map(|adapter| &adapter.name).collect();
+            let text = format!(
+                "cannot make a region: no usable RDMA device is named {name:?} (there are {names:?})"
+            );
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        adapters.retain(|adapter| {
+            devices.is_empty() || devices.iter().any(|name| adapter.name.eq_ignore_ascii_case(name))
+        });
+        let mut memory = Memory::new(storage, len, self.revocable, devices);
+        if self.adapter_atomics {
+            let adapter = adapters.iter().find(|adapter| adapter.has_atomics).ok_or_else(|| {
+                let text = "cannot make a region with adapter atomics: no usable RDMA device has them (leave atomics to the CPU)";
+                Error::new(ErrorKind::Unsupported, text)
+            })?;
+            memory.leave_atomics_to(adapter, &commons.config)?;
+        }
+        let memory = Arc::new(memory);
+        let whole = commons.grants.add(&memory, (0, len), access);
+        Ok(Region { memory, keys: Arc::new(Keys { commons, whole, others: Mutex::default() }) })
+    }
+}
+
+impl Region {
+    /// Its size in bytes.
+    pub fn len(&self) -> usize {
+        self.memory.len
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The most that a key to it can allow.
+    pub fn access(&self) -> Access {
+        self.keys.whole.access
+    }
+
+    /// The key to the whole region, with all its rights. It is the same at every call.
+    pub fn key(&self) -> Key {
+        self.keys.whole.key.clone()
+    }
+
+    /// A new key to a range, with some of the region's rights. Its holder's offsets count from the range's start.
+    pub fn grant(&self, range: impl RangeBounds<usize>, access: Access) -> Result<Key> {
+        self.memory.birth.check()?;
+        self.access().require(access)?;
+        let grant = self.keys.commons.grants.add(&self.memory, resolve(range, self.len())?, access);
+        let key = grant.key.clone();
+        lock(&self.keys.others).insert(key.clone(), grant);
+        Ok(key)
+    }
+
+    /// Makes a key stale. No operation that starts from now on changes or reads a byte through it.
+    ///
+    /// One that is under way may still finish, unless the region is [revocable](RegionBuilder::revocable).
+    /// On verbs, one that starts before its peer has heard may fail that peer's endpoint.
+    pub fn revoke(&self, key: &Key) -> Result<()> {
+        self.memory.birth.check()?;
+        let whole = Some(&self.keys.whole).filter(|whole| whole.key == *key && whole.is_live());
+        // The lock is held throughout, so that of two callers neither returns before the grant has ended.
+        let mut others = lock(&self.keys.others);
+        let grant = others.remove(key).or(whole.cloned()).ok_or_else(|| {
+            Error::new(
+                ErrorKind::StaleKey,
+                "cannot revoke the key: it is not of this region, or was revoked before",
+            )
+        })?;
+        self.keys.commons.grants.end(&grant, true);
+        Ok(())
+    }
+
+    /// Copies out as many bytes from `offset` as `buffer` holds.
+    #[inline]
+    pub fn read(&self, offset: usize, buffer: &mut (impl Sink + ?Sized)) -> Result<()> {
+        let sink = buffer.span_mut();
+        self.part(offset, sink.len()).map(|part| sink.copy_from(part.readable()))
+    }
+
+    /// Copies `data` in at `offset`.
+    #[inline]
+    pub fn write(&self, offset: usize, data: &(impl Source + ?Sized)) -> Result<()> {
+        let data = data.span();
+        self.part(offset, data.len()).map(|part| part.copy_from(data))
+    }
+
+    /// Reads the aligned 64-bit word at `offset`. What was put before a signal to it is then visible.
+    #[inline]
+    pub fn load(&self, offset: usize) -> Result<u64> {
+        self.check_word(offset, 8).map(|()| self.memory.load(offset).unwrap_or_default())
+    }
+
+    /// Changes the aligned word at `offset`, atomically against peers too, and returns its old value.
+    #[inline]
+    pub fn fetch<W: Word>(&self, offset: usize, atomic: Atomic<W>) -> Result<W> {
+        self.check_word(offset, size_of::<W>())?;
+        self.memory.update(offset, atomic.into()).map(W::narrow)
+    }
+
+    /// A part of the region, to put from, get into, send or receive.
+    pub fn range(&self, range: impl RangeBounds<usize>) -> Result<RegionRange> {
+        let (offset, len) = resolve(range, self.len())?;
+        Ok(RegionRange { memory: self.memory.clone(), offset, len })
+    }
+
+    /// The region's first byte, valid while a clone of the region lives; `None` if the CPU cannot
+    /// reach it. Whoever makes a reference from it must know that no peer writes those bytes meanwhile.
+    pub fn as_ptr(&self) -> Option<NonNull<u8>> {
+        Some(self.memory.span().start())
+    }
+
+    #[inline(always)]
+    pub(crate) fn check_word(&self, offset: usize, width: usize) -> Result<()> {
+        self.memory.birth.check()?;
+        check_word(self.memory.span().address(), self.len(), offset, width)
+    }
+
+    #[inline(always)]
+    fn part(&self, offset: usize, len: usize) -> Result<SpanMut<'_>> {
+        self.memory.birth.check()?;
+        self.memory
+            .span()
+            .get(offset, len)
+            .ok_or_else(|| out_of_range("region", self.len(), offset, len))
+    }
+}
+
+impl Drop for Keys {
+    fn drop(&mut self) {
+        let memory = &self.whole.memory;
+        if !memory.birth.is_here() {
+            return std::mem::forget(self.commons.clone());
+        }
+        for grant in lock(&self.others).values().chain([&self.whole]) {
+            self.commons.grants.end(grant, memory.is_revocable);
+        }
+    }
+}
+
+impl RegionRange {
+    /// Its size in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+}
+
+macro_rules! local_side {
+    ($type:ty, |$this:ident| $span:expr) => {
+        impl Read for $type {
+            #[inline(always)]
+            fn span(&self) -> Span<'_> {
+                let $this = self;
+                $span.readable()
+            }
+        }
+
+        impl Write for $type {
+            #[inline(always)]
+            fn span_mut(&mut self) -> SpanMut<'_> {
+                let $this = self;
+                $span
+            }
+        }
+
+        // SAFETY: the bytes and their registry are in the memory, which the value keeps on the heap.
+        unsafe impl Stable for $type {}
+
+        impl fmt::Debug for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($type)).field("len", &self.len()).finish_non_exhaustive()
+            }
+        }
+    };
+}
+local_side!(Region, |region| region.memory.span());
+local_side!(RegionRange, |range| range.memory.span().skip(range.offset).first(range.len));
+
+impl fmt::Debug for RegionBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RegionBuilder").field("access", &self.access).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,297 @@
+//! The one module that touches bytes which a peer or a device may be writing at the same time.
+//!
+//! No reference ever covers such bytes. Copies go through code that the optimiser cannot see into,
+//! so a race gives torn bytes and nothing worse. Words are read and written atomically.
+
+use std::io;
+use std::marker::PhantomData;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::registry::Registry;
+use crate::sys::Mapping;
+
+/// Initialised bytes that stay valid for `'a`, and may be written if `WRITE` is set.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a, const WRITE: bool = false> {
+    start: NonNull<u8>,
+    len: usize,
+    /// Registrations that cover the bytes, and live as long.
+    registry: Option<NonNull<Registry>>,
+    life: PhantomData<&'a [u8]>,
+}
+
+pub(crate) type SpanMut<'a> = Span<'a, true>;
+
+// SAFETY: every access through a span tolerates races, and a `Registry` is `Sync`.
+unsafe impl<const WRITE: bool> Send for Span<'_, WRITE> {}
+// SAFETY: as above.
+unsafe impl<const WRITE: bool> Sync for Span<'_, WRITE> {}
+
+impl<'a, const WRITE: bool> Span<'a, WRITE> {
+    pub(crate) const EMPTY: Self = Self {
+        start: NonNull::<u64>::dangling().cast(),
+        len: 0,
+        registry: None,
+        life: PhantomData,
+    };
+
+    /// # Safety
+    /// For `'a`, the bytes must be initialised and readable, and no `&mut` may be used on them. With
+    /// `WRITE` they must be writable with any values, and no `&` may be used on them either.
+    #[inline(always)]
+    pub(crate) unsafe fn new(start: NonNull<u8>, len: usize) -> Self {
+        Self { start, len, ..Self::EMPTY }
+    }
+
+    /// # Safety
+    /// What the span promises for `'a` must hold for as long as any copy of the result is used.
+    #[inline(always)]
+    pub(crate) unsafe fn extend(self) -> Span<'static, WRITE> {
+        let Self { start, len, registry, .. } = self;
+        Span { start, len, registry, life: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(crate) fn registered(self, registry: Option<&'a Registry>) -> Self {
+        Self { registry: registry.map(NonNull::from), ..self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn registry(self) -> Option<&'a Registry> {
+        // SAFETY: it came from a reference that lives for `'a`.
+        self.registry.map(|registry| unsafe { registry.as_ref() })
+    }
+
+    #[inline(always)]
+    pub(crate) fn start(self) -> NonNull<u8> {
+        self.start
+    }
+
+    #[inline(always)]
+    pub(crate) fn address(self) -> u64 {
+        self.start.as_ptr().expose_provenance() as u64
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// A part of the span, if it lies within.
+    #[inline(always)]
+    pub(crate) fn get(self, offset: usize, len: usize) -> Option<Self> {
+        (offset.checked_add(len)? <= self.len).then(|| self.skip(offset).first(len))
+    }
+
+    /// At most the first `len` bytes.
+    #[inline(always)]
+    pub(crate) fn first(self, len: usize) -> Self {
+        Self { len: len.min(self.len), ..self }
+    }
+
+    /// What is left, if anything, after `count` bytes.
+    #[inline(always)]
+    pub(crate) fn skip(self, count: usize) -> Self {
+        let count = count.min(self.len);
+        // SAFETY: the result is within the span or at its end.
+        let start = unsafe { self.start.add(count) };
+        Self { start, len: self.len - count, ..self }
+    }
+
+    #[inline(always)]
+    pub(crate) fn readable(self) -> Span<'a> {
+        let Self { start, len, registry, life } = self;
+        Span { start, len, registry, life }
+    }
+
+    /// A private copy of the first bytes, if there are enough.
+    #[inline(always)]
+    pub(crate) fn read<T: FromBytes + IntoBytes>(self) -> Option<T> {
+        let mut value = T::new_zeroed();
+        Span::of_mut(value.as_mut_bytes()).copy_from(self.get(0, size_of::<T>())?.readable());
+        Some(value)
+    }
+
+    #[inline]
+    pub(crate) fn append_to(self, bytes: &mut Vec<u8>) {
+        bytes.reserve(self.len);
+        // SAFETY: the room was just reserved, and the copy initialises it.
+        unsafe {
+            copy(self.start.as_ptr(), bytes.as_mut_ptr().add(bytes.len()), self.len);
+            bytes.set_len(bytes.len() + self.len);
+        }
+    }
+
+    pub(crate) fn to_vec(self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.len);
+        self.append_to(&mut bytes);
+        bytes
+    }
+
+    /// The aligned word at `offset`. Only a writable span's may be changed.
+    #[inline(always)]
+    pub(crate) fn word(self, offset: usize) -> Option<&'a AtomicU64> {
+        let word = self.get(offset, 8)?.start.cast::<AtomicU64>();
+        // SAFETY: in bounds, aligned and valid for `'a`; an atomic may change under a reference.
+        if word.is_aligned() { Some(unsafe { word.as_ref() }) } else { None }
+    }
+
+    /// As [`Self::word`], for 32 bits.
+    #[inline(always)]
+    pub(crate) fn half_word(self, offset: usize) -> Option<&'a AtomicU32> {
+        let word = self.get(offset, 4)?.start.cast::<AtomicU32>();
+        // SAFETY: as in `word`.
+        if word.is_aligned() { Some(unsafe { word.as_ref() }) } else { None }
+    }
+
+    fn io_vector(self) -> libc::iovec {
+        libc::iovec { iov_base: self.start.as_ptr().cast(), iov_len: self.len }
+    }
+}
+
+impl<'a> Span<'a> {
+    #[inline(always)]
+    pub(crate) fn of(bytes: &'a [u8]) -> Self {
+        // SAFETY: the borrow lasts as long as the span.
+        unsafe { Self::new(NonNull::from(bytes).cast(), bytes.len()) }
+    }
+
+    /// Writes `self`, then `next`, to a non-blocking socket. Returns how many bytes it took.
+    pub(crate) fn send(self, next: Span<'_>, socket: BorrowedFd<'_>) -> io::Result<usize> {
+        let (fd, flags) = (socket.as_raw_fd(), libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
+        let mut parts = [self.io_vector(), next.io_vector()];
+        // SAFETY: the kernel only reads the spans, during the call.
+        count(unsafe {
+            if next.is_empty() {
+                libc::send(fd, parts[0].iov_base, self.len, flags)
+            } else {
+                libc::sendmsg(fd, &message(&mut parts), flags)
+            }
+        })
+    }
+}
+
+impl<'a> SpanMut<'a> {
+    #[inline(always)]
+    pub(crate) fn of_mut(bytes: &'a mut [u8]) -> Self {
+        let len = bytes.len();
+        // SAFETY: the borrow lasts as long as the span.
+        unsafe { Self::new(NonNull::from(bytes).cast(), len) }
+    }
+
+    /// Copies as many bytes as both spans have. They may overlap.
+    #[inline(always)]
+    pub(crate) fn copy_from(self, source: Span<'_>) {
+        // SAFETY: both spans are valid for that many bytes, and this one is writable.
+        unsafe { copy(source.start.as_ptr(), self.start.as_ptr(), self.len.min(source.len)) }
+    }
+
+    /// Fills `self`, then `next`, from a non-blocking socket. Returns how many bytes came.
+    pub(crate) fn receive(self, next: SpanMut<'_>, socket: BorrowedFd<'_>) -> io::Result<usize> {
+        let (fd, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT);
+        let mut parts = [self.io_vector(), next.io_vector()];
+        // SAFETY: both spans are writable, and the kernel writes them only during the call.
+        count(unsafe {
+            if next.is_empty() {
+                libc::recv(fd, parts[0].iov_base, self.len, flags)
+            } else {
+                libc::recvmsg(fd, &mut message(&mut parts), flags)
+            }
+        })
+    }
+}
+
+/// A mapping that is reached through spans alone. With `LEN`, only that many bytes are used, and
+/// the compiler can drop the bounds checks of offsets that it knows.
+#[derive(Debug)]
+pub(crate) struct Window<const LEN: usize = 0>(Mapping);
+
+impl<const LEN: usize> Window<LEN> {
+    /// The mapping must be writable before anything is written to it.
+    pub(crate) fn new(mapping: Mapping) -> Self {
+        assert!(mapping.len() >= LEN, "mappings are made or attached with this length");
+        Self(mapping)
+    }
+
+    #[inline(always)]
+    pub(crate) fn span(&self) -> SpanMut<'_> {
+        let len = if LEN == 0 { self.0.len() } else { LEN };
+        // SAFETY: the pages are mapped while `self` lives, at a page boundary, and nothing makes
+        // references to them.
+        unsafe {
+            std::hint::assert_unchecked(self.0.start().addr().get().is_multiple_of(4096));
+            Span::new(self.0.start(), len)
+        }
+    }
+
+    pub(crate) fn discard(&self, offset: usize, len: usize) {
+        self.0.discard(offset, len);
+    }
+}
+
+fn message(parts: &mut [libc::iovec; 2]) -> libc::msghdr {
+    // SAFETY: all zeros is an empty message.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (parts.as_mut_ptr(), 2);
+    message
+}
+
+fn count(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+/// `memmove`, hidden from the optimiser.
+///
+/// # Safety
+/// `from` must be readable and `to` writable for `len` bytes.
+#[inline(always)]
+unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
+    type Move =
+        unsafe extern "C" fn(*mut libc::c_void, *const libc::c_void, usize) -> *mut libc::c_void;
+    static MOVE: Move = libc::memmove;
+    // SAFETY: every access lies within the `len` bytes. The volatile read hides what is called.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if len == 8 {
+            return store(to, load(from));
+        } else if (8..=16).contains(&len) {
+            let (head, tail) = (load(from), load(from.add(len - 8)));
+            store(to, head);
+            return store(to.add(len - 8), tail);
+        }
+        (&raw const MOVE).read_volatile()(to.cast(), from.cast(), len);
+    }
+}
+
+/// # Safety
+/// Eight bytes at `from` must be readable.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn load(from: *const u8) -> u64 {
+    let value;
+    // SAFETY: the caller's promise.
+    unsafe {
+        std::arch::asm!("mov {}, [{}]", lateout(reg) value, in(reg) from, options(nostack, readonly, preserves_flags));
+    }
+    value
+}
+
+/// # Safety
+/// Eight bytes at `to` must be writable.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn store(to: *mut u8, value: u64) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        std::arch::asm!("mov [{}], {}", in(reg) to, in(reg) value, options(nostack, preserves_flags))
+    }
+}

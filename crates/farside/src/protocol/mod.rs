@@ -1,0 +1,17 @@
+//! Wire formats and the rules of the conversation. Nothing here does I/O or is `unsafe`.
+#![forbid(unsafe_code)]
+
+mod chains;
+pub(crate) mod credit;
+pub(crate) mod frame;
+pub(crate) mod handshake;
+pub(crate) mod matching;
+
+use crate::{Error, ErrorKind};
+
+/// The error for a peer that broke the protocol.
+#[cold]
+pub(crate) fn violation(what: impl std::fmt::Display) -> Error {
+    let text = format!("it broke the protocol: {what} (its memory may be corrupt; restart it)");
+    Error::new(ErrorKind::Protocol, text)
+}

@@ -1,0 +1,116 @@
+//! One-sided operations on a peer's region.
+//!
+//! Each first tries the mapping, where it is a copy or one instruction and never enters the engine.
+//! Anything that the mapping does not allow, mistakes too, takes the way through the engine.
+
+mod atomics;
+mod transfer;
+
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::engine::lease::Lease;
+use crate::engine::peer::Info;
+use crate::engine::slots::Parcel;
+use crate::request::outcome;
+use crate::worker::Handle;
+use crate::{Access, Endpoint, Local, Mode, Result};
+
+/// An unpacked key: a range of a peer's region, with the endpoint that reaches it. Dropping it releases the key.
+///
+/// Offsets count bytes from the start of the granted range. A mistake in bounds, alignment or rights
+/// is caught before anything is sent, and leaves the endpoint as it was.
+pub struct RemoteRegion<M: Mode = Local> {
+    lease: Arc<Lease>,
+    info: Arc<Info>,
+    endpoint: Endpoint<M>,
+}
+
+/// One piece of a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Piece {
+    /// Its offset in the local buffer.
+    pub local: usize,
+    /// Its offset in the remote region.
+    pub remote: usize,
+    /// Its length in bytes.
+    pub len: usize,
+}
+
+outcome!(RemoteRegion<M>, |completion, home| match completion.into_parcel() {
+    Parcel::Lease(lease) => {
+        Endpoint::<M>::find(home, lease.peer).map(|endpoint| RemoteRegion {
+            lease,
+            info: endpoint.0.info.clone(),
+            endpoint,
+        })
+    }
+    _ => unreachable!("an unpack brings a lease"),
+});
+
+impl<M: Mode> RemoteRegion<M> {
+    /// The size of the range in bytes.
+    pub fn len(&self) -> usize {
+        self.lease.len
+    }
+
+    /// Whether the range has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// What the key allows.
+    pub fn access(&self) -> Access {
+        self.lease.access
+    }
+
+    /// The endpoint to the region's owner.
+    pub fn endpoint(&self) -> &Endpoint<M> {
+        &self.endpoint
+    }
+
+    /// [Flushes](Endpoint::flush) the endpoint.
+    #[inline]
+    pub fn flush(&self) -> Result<()> {
+        self.endpoint.flush()
+    }
+
+    /// [Fences](Endpoint::fence) the endpoint.
+    #[inline]
+    pub fn fence(&self) -> Result<()> {
+        self.endpoint.fence()
+    }
+
+    /// The range's first byte, if the region is mapped into this process. It stays mapped while this handle lives.
+    ///
+    /// Access through the pointer passes none of the checks, and races with the owner and its other
+    /// peers. Without the right to write, the pages are read-only.
+    pub fn as_ptr(&self) -> Option<NonNull<u8>> {
+        self.lease.mapped.as_ref().map(|mapped| mapped.range().start())
+    }
+
+    #[inline(always)]
+    fn home(&self) -> &Handle<M> {
+        &self.endpoint.0.home
+    }
+}
+
+/// Counts without a locked instruction, which would cost more than the operation.
+#[inline(always)]
+fn count(counter: &AtomicU64, amount: usize) {
+    counter.store(counter.load(Relaxed).wrapping_add(amount as u64), Relaxed);
+}
+
+impl<M: Mode> Drop for RemoteRegion<M> {
+    fn drop(&mut self) {
+        _ = self.home().enter().map(|mut engine| engine.release_lease(&self.lease));
+    }
+}
+
+impl<M: Mode> fmt::Debug for RemoteRegion<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RemoteRegion of {} bytes ({:?}) at {}", self.len(), self.access(), self.info)
+    }
+}

@@ -1,0 +1,321 @@
+//! Operations in flight.
+
+use std::fmt;
+use std::future::Future;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use smallbox::smallbox;
+
+use crate::engine::slots::{Completion, Keepsake, SlotId};
+use crate::engine::{Engine, Started};
+use crate::lend::without_unwinding;
+use crate::worker::Handle;
+use crate::worker::calls::{Callback, run_calls};
+use crate::worker::wait::{Pace, poll_until};
+use crate::{Error, ErrorKind, Failed, Keepable, Local, Mode, Owned, Result};
+
+/// What a [`Request`] gives.
+pub trait Outcome<M: Mode>: sealed::Finish<M, Failure = Self::Error> {
+    /// [`Failed`] if the operation owns a buffer, and otherwise [`Error`].
+    type Error: std::error::Error + Into<Error>;
+}
+
+impl<M: Mode, T: sealed::Finish<M>> Outcome<M> for T {
+    type Error = T::Failure;
+}
+
+pub(crate) mod sealed {
+    use super::*;
+
+    pub trait Finish<M: Mode>: Sized + 'static {
+        /// What the operation owns while it is in flight.
+        type Held: Send + Unpin + 'static;
+        type Failure: std::error::Error + Into<Error>;
+
+        fn finish(
+            held: Self::Held,
+            result: Result<Completion>,
+            home: &Handle<M>,
+        ) -> Result<Self, Self::Failure>;
+    }
+}
+
+use sealed::Finish;
+
+impl<M: Mode, B: Owned> Finish<M> for B {
+    type Held = B;
+    type Failure = Failed<B>;
+
+    #[inline(always)]
+    fn finish(buffer: B, result: Result<Completion>, _: &Handle<M>) -> Result<B, Failed<B>> {
+        match result {
+            Ok(_) => Ok(buffer),
+            Err(error) => Err(Failed { error, buffer }),
+        }
+    }
+}
+
+/// Implements [`Finish`] for an outcome that holds no buffer.
+macro_rules! outcome {
+    ($type:ty, |$completion:pat_param, $home:pat_param| $make:expr) => {
+        impl<M: $crate::Mode> $crate::request::sealed::Finish<M> for $type {
+            type Held = ();
+            type Failure = $crate::Error;
+
+            #[inline]
+            fn finish(
+                (): (),
+                result: $crate::Result<$crate::engine::slots::Completion>,
+                $home: &$crate::worker::Handle<M>,
+            ) -> $crate::Result<Self> {
+                result.and_then(|$completion| $make)
+            }
+        }
+    };
+}
+pub(crate) use outcome;
+
+outcome!((), |_, _| Ok(()));
+outcome!(u32, |completion, _| Ok(completion.value as u32));
+outcome!(u64, |completion, _| Ok(completion.value));
+
+/// An operation in flight, which owns its buffer and hands it back at the end, on an error too.
+///
+/// Test it, wait for it, await it on any executor, or give it a callback. If it is dropped, the
+/// operation goes on unheard, except that a receive, a wait or a connect is undone.
+#[must_use = "only a request tells whether its operation failed"]
+pub struct Request<T: Outcome<M>, M: Mode = Local> {
+    home: Handle<M>,
+    /// `None` once the outcome has been given.
+    flight: Option<(State, T::Held)>,
+}
+
+enum State {
+    Slot(SlotId),
+    /// The operation ended within the call that started it.
+    Ready(Result<u64>),
+}
+
+impl<T: Outcome<M>, M: Mode> Request<T, M> {
+    /// `begin` may let the operation use the bytes of `held` until its slot is done.
+    #[inline(always)]
+    pub(crate) fn start(
+        home: &Handle<M>,
+        held: T::Held,
+        begin: impl FnOnce(&mut Engine, &mut T::Held) -> Started,
+    ) -> Self {
+        let mut request = Self::ready(home, held, Ok(0));
+        if let Some((state, held)) = &mut request.flight {
+            // Leaving the engine runs wakers. If one panics, the request must already know its slot.
+            match home.enter() {
+                Ok(mut engine) => {
+                    *state = without_unwinding(|| begin(&mut engine, held))
+                        .map_or_else(|error| State::Ready(Err(error)), State::of)
+                }
+                Err(error) => *state = State::Ready(Err(error)),
+            }
+        }
+        request
+    }
+
+    #[inline(always)]
+    pub(crate) fn ready(home: &Handle<M>, held: T::Held, result: Result<u64>) -> Self {
+        Self { home: home.clone(), flight: Some((State::Ready(result), held)) }
+    }
+
+    /// Waits for the outcome.
+    ///
+    /// # Panics
+    /// If the request has given its outcome already, as a future.
+    #[inline]
+    pub fn wait(mut self) -> Result<T, T::Error> {
+        let result = loop {
+            let Some(slot) = self.slot() else { break None };
+            if let Some(result) =
+                poll_until::<M, _>(&self.home, &mut Pace::until(None), true, |engine| {
+                    engine.take(slot)
+                })
+                .transpose()
+            {
+                break Some(result);
+            }
+        };
+        self.conclude(result)
+    }
+
+    /// Whether [`wait`](Self::wait) would return at once. It advances the worker, and never sleeps.
+    pub fn is_done(&self) -> bool {
+        self.done_within(Duration::ZERO)
+    }
+
+    /// Waits until the operation is done or `timeout` has passed, and says which. The operation goes on either way.
+    pub fn done_within(&self, timeout: Duration) -> bool {
+        let Some(slot) = self.slot() else { return true };
+        let mut pace = Pace::until(Instant::now().checked_add(timeout));
+        !matches!(
+            poll_until::<M, _>(&self.home, &mut pace, true, |engine| engine
+                .is_done(slot)
+                .then_some(())),
+            Ok(None)
+        )
+    }
+
+    /// Gives the operation a [`deadline`](Self::deadline) that is `timeout` from now.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        match Instant::now().checked_add(timeout) {
+            Some(deadline) => self.deadline(deadline),
+            None => self,
+        }
+    }
+
+    /// Has the operation cancelled at `deadline`, with [`ErrorKind::TimedOut`].
+    ///
+    /// One that can no longer be cancelled goes on while its endpoint moves bytes. If that stands
+    /// still for a second, the endpoint is aborted to free the buffer.
+    pub fn deadline(self, deadline: Instant) -> Self {
+        self.with_slot(|engine, slot| engine.set_deadline(slot, deadline));
+        self
+    }
+
+    /// Asks the operation to end with [`ErrorKind::Cancelled`]. One whose bytes are moving ends as usual.
+    ///
+    /// A cancelled send or receive has moved no message. A cancelled put or atomic may have taken effect.
+    pub fn cancel(&self) {
+        self.with_slot(|engine, slot| {
+            engine.cancel(slot, Error::new(ErrorKind::Cancelled, "the operation was cancelled"))
+        });
+    }
+
+    /// Has `callback` called with the outcome, inside a later call that waits on the worker or polls it.
+    /// It is dropped instead if the last [`Worker`](crate::Worker) handle goes first.
+    pub fn on_complete(mut self, callback: impl FnOnce(Result<T, T::Error>) + Keepable<M>) {
+        let slot = match (&self.flight, self.home.enter()) {
+            (Some((State::Slot(slot), _)), Ok(_)) => *slot,
+            (Some((State::Ready(result), _)), Ok(mut engine)) => engine.done_slot(result.clone()),
+            _ => return,
+        };
+        let parts = self.flight.take().map(|(_, held)| held);
+        self.home.set_callback(
+            slot,
+            smallbox!(Pending::<T, M, _> { held: parts, callback: Some(callback) }),
+        );
+    }
+
+    #[inline(always)]
+    fn slot(&self) -> Option<SlotId> {
+        if let Some((State::Slot(slot), _)) = self.flight { Some(slot) } else { None }
+    }
+
+    fn with_slot(&self, work: impl FnOnce(&mut Engine, SlotId)) {
+        if let Some(slot) = self.slot() {
+            _ = self.home.enter().map(|mut engine| work(&mut engine, slot));
+        }
+    }
+
+    /// `taken` is what the slot gave, or why the engine could not be entered.
+    #[inline(always)]
+    fn conclude(&mut self, taken: Option<Result<Result<Completion>>>) -> Result<T, T::Error> {
+        let (state, held) = self.flight.take().expect("a request gives its outcome once");
+        let result = match (taken, state) {
+            // In a forked child the buffer is free. A log subscriber that waits from within the engine cannot have it.
+            (Some(Err(error)), _) if error.kind() != ErrorKind::Forked => {
+                without_unwinding(|| panic!("{error}"))
+            }
+            (Some(result), _) => result.flatten(),
+            (None, State::Ready(result)) => {
+                result.map(|value| Completion { value, ..Completion::default() })
+            }
+            (None, State::Slot(_)) => unreachable!("a slot is taken before its request concludes"),
+        };
+        T::finish(held, result, &self.home)
+    }
+
+    /// Takes the slot's result, or sees to it that the task is woken.
+    fn poll_slot(&self, slot: SlotId, task: &Context<'_>) -> Result<Option<Result<Completion>>> {
+        let mut engine = self.home.enter()?;
+        if !engine.is_done(slot) {
+            engine.poll();
+        }
+        if let Some(result) = engine.take(slot) {
+            return Ok(Some(result));
+        }
+        let (has_calls, has_waker) = (engine.has_calls(), engine.has_waker(slot, task.waker()));
+        drop(engine);
+        if has_calls {
+            run_calls::<M>(&self.home);
+        }
+        // Cloning is the user's code, and so happens outside.
+        let waker = (!has_waker).then(|| task.waker().clone());
+        let mut engine = self.home.enter()?;
+        waker.into_iter().for_each(|waker| engine.set_waker(slot, waker));
+        let is_handed_over = engine.hand_over();
+        drop(engine);
+        if !is_handed_over {
+            task.waker().wake_by_ref();
+        }
+        Ok(None)
+    }
+}
+
+impl State {
+    #[inline(always)]
+    fn of(slot: Option<SlotId>) -> Self {
+        slot.map_or(Self::Ready(Ok(0)), Self::Slot)
+    }
+}
+
+impl<T: Outcome<M>, M: Mode> Unpin for Request<T, M> {}
+
+impl<T: Outcome<M>, M: Mode> Future for Request<T, M> {
+    type Output = Result<T, T::Error>;
+
+    fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Self::Output> {
+        match self.slot().map(|slot| self.poll_slot(slot, task).transpose()) {
+            Some(None) => Poll::Pending,
+            taken => Poll::Ready(self.conclude(taken.flatten())),
+        }
+    }
+}
+
+impl<T: Outcome<M>, M: Mode> Drop for Request<T, M> {
+    #[inline]
+    fn drop(&mut self) {
+        #[cold]
+        fn detach<M: Mode>(home: &Handle<M>, slot: SlotId, keepsake: Keepsake) {
+            // Entering runs no code of the user's, so nothing unwinds while the buffer is held here.
+            match home.enter() {
+                Ok(mut engine) => engine.detach(slot, Some(keepsake)),
+                Err(_) => std::mem::forget(keepsake),
+            }
+        }
+
+        if let Some((State::Slot(slot), held)) = self.flight.take() {
+            detach::<M>(&self.home, slot, smallbox!(held));
+        }
+    }
+}
+
+impl<T: Outcome<M>, M: Mode> fmt::Debug for Request<T, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").finish_non_exhaustive()
+    }
+}
+
+struct Pending<T: Outcome<M>, M: Mode, F> {
+    held: Option<T::Held>,
+    callback: Option<F>,
+}
+
+impl<T: Outcome<M>, M: Mode, F: FnOnce(Result<T, T::Error>)> Callback<M> for Pending<T, M, F> {
+    fn run(&mut self, result: Result<Completion>, home: &Handle<M>) {
+        if let Some((held, callback)) = self.held.take().zip(self.callback.take()) {
+            callback(T::finish(held, result, home));
+        }
+    }
+
+    fn keepsake(&mut self) -> Option<Keepsake> {
+        self.held.take().map(|held| -> Keepsake { smallbox!(held) })
+    }
+}

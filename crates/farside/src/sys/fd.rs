@@ -1,0 +1,121 @@
+//! Descriptors and handles that a forked child does not inherit.
+//!
+//! A child that kept its parent's sockets would keep a dead parent's connections alive, and one
+//! that ran the parent's destructors would end a live parent's.
+
+use std::mem::ManuallyDrop;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::sync::Once;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
+
+use crate::{Error, ErrorKind, Result};
+
+/// How many forks lie between the first process and this one.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+/// A bit for each of the library's descriptors. The fork handler can take no lock.
+static OPEN: [AtomicU64; 1 << 14] = [const { AtomicU64::new(0) }; 1 << 14];
+static WORDS_USED: AtomicUsize = AtomicUsize::new(0);
+
+/// The process in which a handle was made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Birth(u32);
+
+impl Birth {
+    /// A number that no birth has.
+    pub(crate) const NEVER: u32 = u32::MAX;
+
+    pub(crate) fn now() -> Self {
+        static HANDLER: Once = Once::new();
+        // SAFETY: `in_child` makes only async-signal-safe calls and touches only atomics.
+        HANDLER.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(in_child)) });
+        Self(Self::current())
+    }
+
+    /// The number of handles made here. Hot paths fold this check into a flag of their own.
+    #[inline(always)]
+    pub(crate) fn current() -> u32 {
+        FORKS.load(Relaxed)
+    }
+
+    pub(crate) fn number(self) -> u32 {
+        self.0
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_here(self) -> bool {
+        self.0 == Self::current()
+    }
+
+    #[inline]
+    pub(crate) fn check(self) -> Result<()> {
+        if self.is_here() {
+            return Ok(());
+        }
+        let text = "this handle was inherited through fork (make a new Context in the child)";
+        Err(Error::new(ErrorKind::Forked, text))
+    }
+}
+
+extern "C" fn in_child() {
+    FORKS.fetch_add(1, SeqCst);
+    // SAFETY: the path is a C string, and the flags need no mode.
+    let null = unsafe { libc::open(c"/dev/null".as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC) };
+    for (index, word) in OPEN.iter().take(WORDS_USED.load(SeqCst)).enumerate() {
+        let bits = word.swap(0, SeqCst);
+        for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
+            let fd = (index * 64 + bit) as i32;
+            // SAFETY: an `Fd` owns this number, and after a fork it neither uses nor closes it.
+            unsafe {
+                if null < 0 || libc::dup3(null, fd, libc::O_CLOEXEC) < 0 {
+                    libc::close(fd);
+                }
+            }
+        }
+    }
+    if null >= 0 {
+        // SAFETY: opened above, and known to nobody else.
+        unsafe { libc::close(null) };
+    }
+}
+
+/// A descriptor of the library's.
+#[derive(Debug)]
+pub(crate) struct Fd {
+    fd: ManuallyDrop<OwnedFd>,
+    birth: Birth,
+}
+
+impl Fd {
+    pub(crate) fn new(fd: impl Into<OwnedFd>) -> Self {
+        let (fd, birth) = (fd.into(), Birth::now());
+        let number = fd.as_raw_fd() as usize;
+        if let Some(word) = OPEN.get(number / 64) {
+            WORDS_USED.fetch_max(number / 64 + 1, SeqCst);
+            word.fetch_or(1 << (number % 64), SeqCst);
+        }
+        let fd = ManuallyDrop::new(fd);
+        Self { fd, birth }
+    }
+}
+
+impl AsFd for Fd {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for Fd {
+    fn drop(&mut self) {
+        if !self.birth.is_here() {
+            return;
+        }
+        let number = self.fd.as_raw_fd() as usize;
+        if let Some(word) = OPEN.get(number / 64) {
+            word.fetch_and(!(1 << (number % 64)), SeqCst);
+        }
+        // SAFETY: this is the field's last use.
+        unsafe { ManuallyDrop::drop(&mut self.fd) }
+    }
+}

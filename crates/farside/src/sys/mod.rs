@@ -1,0 +1,27 @@
+//! The operating system, as far as the library needs more of it than `std` and `rustix` give.
+
+mod events;
+mod fd;
+mod mapping;
+
+pub(crate) use events::{Bell, Interest, Poller, Timer, wait_readable, wait_ready};
+pub(crate) use fd::{Birth, Fd};
+pub(crate) use mapping::{HUGE_PAGE, Mapping};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::{Error, Result};
+
+/// Locks a mutex whose contents stay consistent even if a holder panicked.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Bytes that nobody can guess.
+pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(|cause| {
+        Error::system("get random bytes", std::io::Error::other(cause.to_string()))
+    })?;
+    Ok(bytes)
+}

@@ -1,0 +1,57 @@
+//! A worker's door: one shared page on which peers say which of its unpolled rings need a look.
+//!
+//! Every peer can write the page, so it is only a hint. Each heartbeat looks at all rings.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use super::ring::Words;
+
+/// A bit for each word of `KNOCKS` that has a bit set.
+const SUMMARY: usize = 0;
+/// Set while nobody watches the summary.
+const ASLEEP: usize = 128;
+const KNOCKS: usize = 256;
+
+/// Peers whose numbers differ by a multiple of this share a bit.
+pub(crate) const BITS: usize = 64 * 64;
+pub(crate) const LEN: usize = KNOCKS + BITS / 8;
+
+/// Knocks for a ring. True if the owner sleeps, and must be woken through its socket.
+pub(crate) fn knock(door: &impl Words, number: usize) -> bool {
+    let (word, bit) = (number % BITS / 64, number % 64);
+    door.fetch_or(KNOCKS + 8 * word, 1 << bit, Release);
+    door.fetch_or(SUMMARY, 1 << word, Release);
+    // Pairs with the fence in `fall_asleep`: one of us sees the other's store.
+    door.fence();
+    door.load(ASLEEP, Relaxed) != 0 && door.swap(ASLEEP, 0, Relaxed) != 0
+}
+
+#[inline(always)]
+pub(crate) fn has_knocks(door: &impl Words) -> bool {
+    door.load(SUMMARY, Relaxed) != 0
+}
+
+/// Calls `each` with every number that was knocked for.
+pub(crate) fn answer(door: &impl Words, mut each: impl FnMut(usize)) {
+    for word in set_bits(door.swap(SUMMARY, 0, Acquire)) {
+        set_bits(door.swap(KNOCKS + 8 * word, 0, AcqRel)).for_each(|bit| each(word * 64 + bit));
+    }
+}
+
+/// Asks to be woken by the next knock. False if there is one already.
+pub(crate) fn fall_asleep(door: &impl Words) -> bool {
+    door.store(ASLEEP, 1, Relaxed);
+    door.fence();
+    !has_knocks(door)
+}
+
+pub(crate) fn wake_up(door: &impl Words) {
+    door.store(ASLEEP, 0, Relaxed);
+}
+
+fn set_bits(word: u64) -> impl Iterator<Item = usize> {
+    let rest = |&word: &u64| Some(word & word.wrapping_sub(1));
+    std::iter::successors(Some(word), rest)
+        .take_while(|&word| word != 0)
+        .map(|word| word.trailing_zeros() as usize)
+}

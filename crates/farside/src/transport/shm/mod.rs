@@ -1,0 +1,258 @@
+//! Frames through shared memory: a ring each way, and a Unix socket beside them.
+
+mod attach;
+pub(crate) mod door;
+pub(crate) mod ring;
+mod socket;
+
+use std::collections::VecDeque;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+
+use rustix::io::Errno;
+
+pub(crate) use attach::attach;
+use ring::{Reader, Shape, Words, Writer};
+use socket::Socket;
+
+use super::{Piece, Sent, hung_up};
+use crate::Result;
+use crate::memory::shared::{Span, Window};
+use crate::protocol::frame::Header;
+use crate::protocol::violation;
+use crate::sys::{Fd, Mapping};
+
+const CELLS: usize = 256;
+const BULK: usize = 256 << 10;
+const RING_LEN: usize = Shape::<CELLS, BULK>::LEN;
+/// Long payloads go in pieces, so that both cores copy at once and the pieces stay in cache.
+const FRAGMENT: usize = 32 << 10;
+/// Unpack requests that may await their answers, each of which may bring a descriptor.
+pub(crate) const MOST_DESCRIPTORS: usize = 32;
+
+// What a packet on the socket starts with.
+const WAKE: u8 = 1;
+const PING: u8 = 2;
+/// With the sender's door, and our number at it.
+const DOOR: u8 = 3;
+/// With a region's memfd.
+const REGION: u8 = 4;
+
+impl<const LEN: usize> Window<LEN> {
+    #[inline(always)]
+    fn at(&self, at: usize) -> &AtomicU64 {
+        self.span().word(at).expect("rings and doors mask their offsets")
+    }
+}
+
+impl<const LEN: usize> Words for Window<LEN> {
+    #[inline(always)]
+    fn load(&self, at: usize, order: Ordering) -> u64 {
+        self.at(at).load(order)
+    }
+
+    #[inline(always)]
+    fn store(&self, at: usize, value: u64, order: Ordering) {
+        self.at(at).store(value, order);
+    }
+
+    #[inline(always)]
+    fn swap(&self, at: usize, value: u64, order: Ordering) -> u64 {
+        self.at(at).swap(value, order)
+    }
+
+    #[inline(always)]
+    fn fetch_or(&self, at: usize, value: u64, order: Ordering) -> u64 {
+        self.at(at).fetch_or(value, order)
+    }
+
+    #[inline(always)]
+    fn fence(&self) {
+        fence(Ordering::SeqCst);
+    }
+}
+
+/// A worker's own door.
+#[derive(Debug)]
+pub(crate) struct Door {
+    pub(crate) page: Window<{ door::LEN }>,
+    fd: Fd,
+}
+
+impl Door {
+    pub(crate) fn new() -> Result<Self> {
+        let (mapping, fd) = Mapping::shared("farside-door", door::LEN, false)?;
+        Ok(Self { page: Window::new(mapping), fd })
+    }
+}
+
+/// One end of a pair of rings.
+#[derive(Debug)]
+pub(crate) struct ShmLink {
+    outbound: Window<RING_LEN>,
+    inbound: Window<RING_LEN>,
+    writer: Writer<CELLS, BULK>,
+    reader: Reader<CELLS, BULK>,
+    socket: Socket,
+    /// The peer's door and our number at it. Until it comes, every knock goes through the socket.
+    door: Option<(Window<{ door::LEN }>, usize)>,
+    /// Memfds that came ahead of their answers. `None` stands for one that there was no room for.
+    descriptors: VecDeque<Option<Fd>>,
+    /// How much bulk had been written at the last heartbeat, and when its pages were last given back.
+    bulk_marks: [u32; 2],
+}
+
+impl ShmLink {
+    fn new(socket: Socket, outbound: Window<RING_LEN>, inbound: Window<RING_LEN>) -> Self {
+        let (writer, reader) = Default::default();
+        Self {
+            outbound,
+            inbound,
+            writer,
+            reader,
+            socket,
+            door: None,
+            descriptors: VecDeque::new(),
+            bulk_marks: [0; 2],
+        }
+    }
+
+    pub(crate) fn socket(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+
+    pub(crate) fn show_door(&self, door: &Door, number: usize) {
+        let [low, high] = ((number % door::BITS) as u16).to_le_bytes();
+        _ = self.socket.send(&[DOOR, low, high], Some(door.fd.as_fd()));
+    }
+
+    #[inline(always)]
+    fn push(&mut self, header: Header, bytes: Span<'_>) -> bool {
+        let ring = &self.outbound;
+        self.writer
+            .push(ring, header.to_words(), bytes.len(), |at| ring.span().skip(at).copy_from(bytes))
+    }
+
+    #[inline(always)]
+    pub(crate) fn send_whole(&mut self, header: Header, payload: Span<'_>) -> bool {
+        payload.len() <= FRAGMENT && self.push(header, payload)
+    }
+
+    pub(crate) fn send(&mut self, header: Header, payload: Span<'_>, sent: &mut Sent) -> bool {
+        while *sent != Some(payload.len()) {
+            let done = sent.unwrap_or(0);
+            let piece = payload.skip(done).first(FRAGMENT);
+            if !self.push(header, piece) {
+                return false;
+            }
+            *sent = Some(done + piece.len());
+            self.alert();
+        }
+        true
+    }
+
+    /// Knocks if the reader is seen not to poll. It may have stopped too lately to be seen, so
+    /// [`Self::confirm`] must follow some time. A fence here would make every send wait for its line.
+    #[inline(always)]
+    pub(crate) fn alert(&self) {
+        if self.writer.owes_knock(&self.outbound) {
+            self.knock();
+        }
+    }
+
+    pub(crate) fn confirm(&self) {
+        self.outbound.fence();
+        self.alert();
+    }
+
+    #[cold]
+    fn knock(&self) {
+        if self.door.as_ref().is_none_or(|(door, number)| door::knock(door, *number)) {
+            // A socket that is full wakes the peer as well.
+            _ = self.socket.send(&[WAKE], None);
+        }
+    }
+
+    pub(crate) fn await_room(&mut self) -> bool {
+        self.writer.await_room(&self.outbound)
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_piece(&self) -> bool {
+        self.reader.has_piece(&self.inbound)
+    }
+
+    #[inline(always)]
+    pub(crate) fn peek(&self) -> Result<Option<Piece<'_>>> {
+        Ok(self.reader.peek(&self.inbound)?.map(|cell| Piece {
+            header: Header::from_words(cell.header),
+            bytes: self.inbound.span().readable().skip(cell.offset).first(cell.len),
+        }))
+    }
+
+    #[inline(always)]
+    pub(crate) fn consume(&mut self, len: usize) {
+        if self.reader.consume(&self.inbound, len) {
+            self.knock();
+        }
+    }
+
+    pub(crate) fn start_polling(&self) {
+        self.reader.start_polling(&self.inbound);
+    }
+
+    pub(crate) fn stop_polling(&self) -> bool {
+        self.reader.stop_polling(&self.inbound)
+    }
+
+    /// Reads what the socket holds.
+    pub(crate) fn read_socket(&mut self) -> Result<()> {
+        let mut packet = [0; 3];
+        for _ in 0..1024 {
+            match self.socket.receive(&mut packet) {
+                Err(Errno::AGAIN | Errno::INTR) => break,
+                Ok((0, _)) | Err(_) => return Err(hung_up()),
+                Ok((_, fd)) if packet[0] == DOOR => {
+                    let page = fd.and_then(|fd| Mapping::attach(fd, door::LEN, true).ok());
+                    let number = usize::from(u16::from_le_bytes([packet[1], packet[2]]));
+                    self.door = page.map(|page| (Window::new(page), number));
+                }
+                Ok((_, fd)) if packet[0] == REGION => self.descriptors.push_back(fd),
+                Ok(_) => {}
+            }
+            if self.descriptors.len() > MOST_DESCRIPTORS {
+                return Err(violation("descriptors that nobody asked for"));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn send_descriptor(&self, fd: BorrowedFd<'_>) -> bool {
+        self.socket.send(&[REGION], Some(fd)).is_ok()
+    }
+
+    /// The descriptor that was sent before the frame at hand.
+    pub(crate) fn take_descriptor(&mut self) -> Option<Fd> {
+        // If the socket has ended, its readiness reports that.
+        _ = self.read_socket();
+        self.descriptors.pop_front().flatten()
+    }
+
+    pub(crate) fn ping(&self) {
+        _ = self.socket.send(&[PING], None);
+    }
+
+    /// Called at each heartbeat. A ring that has gone idle gives its bulk pages back.
+    pub(crate) fn tidy(&mut self) {
+        if self.reader.publish(&self.inbound) {
+            self.knock();
+        }
+        let written = self.writer.bulk_written();
+        let [before, discarded] = self.bulk_marks;
+        self.bulk_marks[0] = written;
+        if written == before && written != discarded && self.writer.is_drained(&self.outbound) {
+            self.outbound.discard(Shape::<CELLS, BULK>::BULK_START, BULK);
+            self.bulk_marks[1] = written;
+        }
+    }
+}

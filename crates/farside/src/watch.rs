@@ -1,0 +1,40 @@
+//! Waits on words of local regions.
+
+use crate::engine::peer::PeerId;
+use crate::worker::Handle;
+use crate::worker::wait::{Abandon, Pace, poll_until};
+use crate::{Mode, Region, Request, Result, Until};
+
+#[inline]
+pub(crate) fn wait<M: Mode>(
+    home: &Handle<M>,
+    peer: PeerId,
+    region: &Region,
+    offset: usize,
+    until: Until,
+) -> Result<u64> {
+    region.check_word(offset, 8)?;
+    let look = || region.memory.load(offset).filter(|&word| until.holds(word));
+    let (mut pace, looks) = (Pace::until(None), home.quick_looks().min(16));
+    // A peer that maps the region writes the word with no help from the engine.
+    if let Some(word) =
+        poll_until::<M, _>(home, &mut pace, false, |_| (0..looks).find_map(|_| look()))?
+    {
+        return Ok(word);
+    }
+    let slot = home.enter()?.watch(peer, &region.memory, offset, until)?;
+    Abandon::<M>::new(home, slot).finish(None, pace).map(|completion| completion.value)
+}
+
+pub(crate) fn start<M: Mode>(
+    home: &Handle<M>,
+    peer: PeerId,
+    region: &Region,
+    offset: usize,
+    until: Until,
+) -> Request<u64, M> {
+    Request::start(home, (), |engine, ()| {
+        region.check_word(offset, 8)?;
+        engine.watch(peer, &region.memory, offset, until).map(Some)
+    })
+}

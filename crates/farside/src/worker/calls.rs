@@ -1,0 +1,114 @@
+//! The user's handlers and callbacks. They run outside the engine, one at a time, on a thread that waits or polls.
+
+use foldhash::HashMap;
+use smallbox::SmallBox;
+use smallbox::space::S8;
+
+use super::{Handle, Home, Mode};
+use crate::engine::Call;
+use crate::engine::slots::{Completion, Keepsake, SlotId};
+use crate::{Message, Result};
+
+pub(crate) type Handler<M> = Box<dyn FnMut(Message<M>)>;
+pub(crate) type BoxedCallback<M> = SmallBox<dyn Callback<M>, S8>;
+
+/// A function with the buffer of the operation that it waits for.
+pub(crate) trait Callback<M: Mode> {
+    fn run(&mut self, result: Result<Completion>, home: &Handle<M>);
+    /// Gives up the buffer, which an operation may still be using.
+    fn keepsake(&mut self) -> Option<Keepsake>;
+}
+
+pub struct UserCode<M: Mode> {
+    handlers: HashMap<u16, M::Ptr<M::Cell<Handler<M>>>>,
+    /// By the index of the slot.
+    callbacks: Vec<Option<(SlotId, BoxedCallback<M>)>>,
+}
+
+impl<M: Mode> Default for UserCode<M> {
+    fn default() -> Self {
+        Self { handlers: HashMap::default(), callbacks: Vec::new() }
+    }
+}
+
+impl<M: Mode> Home<M> {
+    pub(super) fn set_handler(&self, id: u16, handler: Handler<M>) -> Result<()> {
+        self.core.birth().check()?;
+        let replaced = M::with(&self.user_code, |code| {
+            code.handlers.insert(id, M::Ptr::from(M::Cell::from(handler)))
+        });
+        drop(replaced);
+        self.enter().map(|mut engine| engine.add_handler(id))
+    }
+
+    pub(crate) fn set_callback(&self, slot: SlotId, callback: BoxedCallback<M>) {
+        M::with(&self.user_code, |code| {
+            let index = slot.index as usize;
+            code.callbacks.resize_with(code.callbacks.len().max(index + 1), || None);
+            code.callbacks[index] = Some((slot, callback));
+        });
+        _ = self.enter().map(|mut engine| engine.set_callback(slot));
+    }
+
+    /// Drops all handlers and callbacks, which may hold handles and so keep the worker alive.
+    pub(super) fn forget_user_code(&self) {
+        let Ok(()) = self.enter().map(|mut engine| engine.clear_handlers()) else { return };
+        let mut code = M::with(&self.user_code, std::mem::take);
+        // All buffers go to the engine before any of the user's destructors can panic.
+        let buffers = code
+            .callbacks
+            .iter_mut()
+            .flatten()
+            .map(|(slot, callback)| (*slot, callback.keepsake()));
+        if let Ok(mut engine) = self.enter() {
+            buffers.for_each(|(slot, keepsake)| engine.detach(slot, keepsake));
+        } else {
+            buffers.for_each(std::mem::forget);
+        }
+    }
+}
+
+/// Runs what is due, unless another thread or an outer call is at it. True if that was anything.
+#[inline(never)]
+pub(crate) fn run_calls<M: Mode>(home: &Handle<M>) -> bool {
+    /// Lets the calls go on after one has panicked.
+    struct Turn<'a, M: Mode>(&'a Home<M>);
+
+    impl<M: Mode> Drop for Turn<'_, M> {
+        fn drop(&mut self) {
+            _ = self.0.enter().map(|mut engine| engine.end_calls());
+        }
+    }
+
+    if !home.enter().is_ok_and(|mut engine| engine.begin_calls()) {
+        return false;
+    }
+    let _turn = Turn::<M>(home);
+    // A call may start an operation that is done at once, and so add another for ever.
+    for _ in 0..1024 {
+        match home.enter().ok().and_then(|mut engine| engine.next_call()) {
+            Some(Call::Completed(slot)) => complete::<M>(home, slot),
+            Some(Call::Message(number)) => handle::<M>(home, number),
+            None => break,
+        }
+    }
+    true
+}
+
+fn complete<M: Mode>(home: &Handle<M>, slot: SlotId) {
+    let take = |code: &mut UserCode<M>| {
+        code.callbacks.get_mut(slot.index as usize)?.take_if(|(id, _)| *id == slot)
+    };
+    if let Some((_, mut callback)) = M::with(&home.user_code, take)
+        && let Some(result) = home.enter().ok().and_then(|mut engine| engine.take(slot))
+    {
+        callback.run(result, home);
+    }
+}
+
+fn handle<M: Mode>(home: &Handle<M>, number: u32) {
+    let Ok((id, message)) = Message::claim(home, number) else { return };
+    if let Some(handler) = M::with(&home.user_code, |code| code.handlers.get(&id).cloned()) {
+        M::with(&*handler, |handler| handler(message));
+    }
+}

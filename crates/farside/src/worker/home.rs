@@ -1,0 +1,90 @@
+//! What all handles of one worker share, and the one place where they enter its engine.
+
+use std::marker::PhantomData;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use super::calls::UserCode;
+use super::mode::sealed::Sharing;
+use super::{Mode, Shared};
+use crate::engine::{Core, Entered};
+use crate::sys::Bell;
+use crate::{Context, Result};
+
+/// How long a worker that is dropped waits for peers which take nothing more.
+const FAREWELL: Duration = Duration::from_secs(2);
+
+pub type Handle<M> = <M as Sharing>::Ptr<Home<M>>;
+
+#[expect(missing_debug_implementations, reason = "public only in name, for sealed traits")]
+pub struct Home<M: Mode> {
+    pub(super) core: Arc<Core>,
+    pub(super) user_code: M::Cell<UserCode<M>>,
+    /// How many of the handles are a `Worker`.
+    pub(super) workers: AtomicUsize,
+    /// For the user's event loop.
+    pub(super) bell: OnceLock<Arc<Bell>>,
+    /// Whether other threads wanted this one's CPU when it last yielded.
+    pub(super) is_crowded: AtomicBool,
+    pub(crate) context: Context,
+    one_thread: PhantomData<*const ()>,
+}
+
+// SAFETY: a shared worker enters its engine through the mutex, and its user's code is `Send` and behind another.
+unsafe impl Send for Home<Shared> {}
+// SAFETY: as above.
+unsafe impl Sync for Home<Shared> {}
+
+impl<M: Mode> Home<M> {
+    pub(super) fn new(context: &Context) -> Result<Self> {
+        Ok(Self {
+            core: context.engine(!M::IS_SHARED)?,
+            user_code: UserCode::default().into(),
+            workers: AtomicUsize::new(1),
+            bell: OnceLock::new(),
+            is_crowded: AtomicBool::new(false),
+            context: context.clone(),
+            one_thread: PhantomData,
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn enter(&self) -> Result<Entered<'_>> {
+        // SAFETY: only this home enters the core, and unless it is shared it is neither `Send` nor `Sync`.
+        unsafe { self.core.enter(M::IS_SHARED) }
+    }
+
+    /// Closes every endpoint, for as long as that gets anywhere.
+    fn say_farewell(&self) -> Result<()> {
+        let mut last_busy = Instant::now();
+        loop {
+            let mut engine = self.enter()?;
+            if engine.close_all() || last_busy.elapsed() >= FAREWELL {
+                return Ok(());
+            }
+            if engine.poll() {
+                last_busy = Instant::now();
+            } else if let Some(sleep) = engine.lie_down() {
+                drop(engine);
+                sleep.until(Some(FAREWELL.saturating_sub(last_busy.elapsed())));
+                if self.enter()?.get_up(sleep) {
+                    last_busy = Instant::now();
+                }
+            }
+        }
+    }
+}
+
+impl<M: Mode> Drop for Home<M> {
+    fn drop(&mut self) {
+        // An event loop that waits for this worker should learn that it has gone.
+        self.bell.get().inspect(|bell| bell.ring());
+        self.forget_user_code();
+        match self.say_farewell().and_then(|()| self.enter()) {
+            Ok(mut engine) => engine.stop(),
+            // In a forked child nothing of the parent's may be undone.
+            Err(_) => std::mem::forget(self.core.clone()),
+        }
+    }
+}

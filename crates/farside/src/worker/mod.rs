@@ -1,0 +1,238 @@
+//! Workers: the queues that a thread's endpoints, listeners and requests live in.
+
+pub(crate) mod calls;
+mod home;
+mod mode;
+#[cfg(feature = "tokio")]
+mod tokio;
+pub(crate) mod wait;
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::time::{Duration, Instant};
+
+use calls::run_calls;
+pub(crate) use home::{Handle, Home};
+pub use mode::{Keepable, Local, Mode, Shared};
+use wait::{Pace, poll_until};
+
+use crate::connect::Reception;
+use crate::engine::peer::PeerId;
+use crate::message::{self, USER_SPACE};
+use crate::sys::Bell;
+use crate::{
+    Context, Endpoint, EndpointId, Envelope, Incoming, Listener, Message, Owned, Received, Region,
+    Request, Result, Sink, Tag, Until, watch,
+};
+
+/// A set of queues, with the endpoints and listeners that use them. Clones share it.
+///
+/// Its operations advance while a thread waits on it, and otherwise on the context's service thread.
+/// When its last handle of any kind is dropped it closes its endpoints, and waits for that while peers keep up.
+///
+/// ```
+/// use farside::Context;
+///
+/// let context = Context::new()?;
+/// let (server, client) = (context.worker()?, context.worker()?);
+/// let listener = server.listen("127.0.0.1:0")?;
+/// let connecting = client.start_connect(listener.local_addr(), &[]);
+/// let to_client = listener.accept()?;
+/// let to_server = connecting.wait()?;
+///
+/// to_server.send(7, "hello")?;
+/// let mut text = [0u8; 16];
+/// let envelope = to_client.recv(7, &mut text)?;
+/// assert_eq!(&text[..envelope.len], b"hello");
+/// # Ok::<(), farside::Error>(())
+/// ```
+pub struct Worker<M: Mode = Local>(pub(crate) Handle<M>);
+
+impl<M: Mode> Worker<M> {
+    pub(crate) fn new(context: &Context) -> Result<Self> {
+        Ok(Self(Home::new(context)?.into()))
+    }
+
+    /// The context that it was made from.
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// Listens at `host:port`, `[v6]:port`, or a bare host with the default port. Port 0 takes any
+    /// free one, and `[::]` every address of both families.
+    pub fn listen(&self, address: impl fmt::Display) -> Result<Listener<M>> {
+        self.0.core.birth().check()?;
+        let reception = Reception::new(self.context().0.commons.clone(), &address.to_string())?;
+        let address = reception.address;
+        let number = self.0.enter()?.listen(reception)?;
+        Ok(Listener::new(self.0.clone(), number, address))
+    }
+
+    /// Connects to a listener over the best transport that works, and waits until it accepts.
+    pub fn connect(&self, address: impl fmt::Display) -> Result<Endpoint<M>> {
+        self.connect_with(address, &[])
+    }
+
+    /// Connects, and shows the listener up to 4 KiB of `data` before it decides.
+    pub fn connect_with(&self, address: impl fmt::Display, data: &[u8]) -> Result<Endpoint<M>> {
+        self.start_connect(address, data).wait()
+    }
+
+    /// Starts a [`connect_with`](Self::connect_with).
+    pub fn start_connect(
+        &self,
+        address: impl fmt::Display,
+        data: &[u8],
+    ) -> Request<Endpoint<M>, M> {
+        let address = address.to_string();
+        Request::start(&self.0, (), |engine, ()| engine.connect(&address, data).map(Some))
+    }
+
+    /// Takes on a caller, which may come from another worker's listener.
+    pub fn accept(&self, incoming: Incoming) -> Result<Endpoint<M>> {
+        Endpoint::accept(&self.0, incoming)
+    }
+
+    /// Another handle to an endpoint, such as the source of a message.
+    pub fn endpoint(&self, id: EndpointId) -> Result<Endpoint<M>> {
+        Endpoint::find(&self.0, PeerId(id.0))
+    }
+
+    /// Receives a message from any endpoint into the start of `buffer`.
+    ///
+    /// The loss of an endpoint ends this wait only once its message has begun to arrive.
+    pub fn recv(&self, tag: impl Into<Tag>, buffer: &mut (impl Sink + ?Sized)) -> Result<Envelope> {
+        message::recv::<M>(&self.0, tag.into().pattern(USER_SPACE, PeerId::NONE), buffer.span_mut())
+    }
+
+    /// Starts a [`recv`](Self::recv). If the request is dropped, its message goes to the next receive.
+    pub fn start_recv<B: Owned + Sink>(
+        &self,
+        tag: impl Into<Tag>,
+        buffer: B,
+    ) -> Request<Received<B>, M> {
+        message::start_recv(&self.0, tag.into().pattern(USER_SPACE, PeerId::NONE), buffer)
+    }
+
+    /// Describes the message that a receive would get now, without taking it or waiting.
+    pub fn probe(&self, tag: impl Into<Tag>) -> Result<Option<Envelope>> {
+        message::probe::<M>(&self.0, tag.into().pattern(USER_SPACE, PeerId::NONE))
+    }
+
+    /// Has `handler` called with each active message that is sent to `id`, in place of any earlier handler.
+    ///
+    /// Handlers and callbacks run one at a time, inside calls that wait on this worker or poll it.
+    /// They may use the worker, and are dropped with its last `Worker` handle.
+    pub fn on_message(&self, id: u16, handler: impl FnMut(Message<M>) + Keepable<M>) -> Result<()> {
+        self.0.set_handler(id, Box::new(handler))
+    }
+
+    /// Waits for the aligned 64-bit word at `offset` of a local region, and returns its value.
+    ///
+    /// A [`Signal`](crate::Signal) wakes it at once, and any other write within 20 ms. To have it end
+    /// if the writer is lost, use [`Endpoint::wait_until`].
+    #[inline]
+    pub fn wait_until(&self, region: &Region, offset: usize, until: Until) -> Result<u64> {
+        watch::wait::<M>(&self.0, PeerId::NONE, region, offset, until)
+    }
+
+    /// Starts a [`wait_until`](Self::wait_until).
+    pub fn start_wait_until(
+        &self,
+        region: &Region,
+        offset: usize,
+        until: Until,
+    ) -> Request<u64, M> {
+        watch::start(&self.0, PeerId::NONE, region, offset, until)
+    }
+
+    /// Lets the operations that `work` starts gather, and sends them together when it returns or waits.
+    /// On verbs they go as one chain, and on TCP as one write.
+    pub fn gather<R>(&self, work: impl FnOnce() -> R) -> R {
+        struct Gathering<'a, M: Mode>(&'a Home<M>);
+
+        impl<M: Mode> Drop for Gathering<'_, M> {
+            fn drop(&mut self) {
+                _ = self.0.enter().map(|mut engine| engine.end_gathering());
+            }
+        }
+
+        let is_gathering = self.0.enter().map(|mut engine| engine.begin_gathering()).is_ok();
+        let _gathering = is_gathering.then(|| Gathering::<M>(&self.0));
+        work()
+    }
+
+    /// Does what can be done without waiting, handlers and callbacks too. True if a request has
+    /// finished or a message has come since the last call of this or [`wait`](Self::wait).
+    pub fn progress(&self) -> Result<bool> {
+        progress::<M>(&self.0)
+    }
+
+    /// Calls [`progress`](Self::progress) until it returns true, and sleeps meanwhile. False after `timeout`.
+    pub fn wait(&self, timeout: Duration) -> Result<bool> {
+        let mut pace = Pace::until(Instant::now().checked_add(timeout));
+        let found = poll_until::<M, _>(&self.0, &mut pace, true, |engine| {
+            (engine.mark_news_seen() || engine.has_calls()).then_some(())
+        })?;
+        run_calls::<M>(&self.0);
+        Ok(found.is_some())
+    }
+
+    /// A descriptor for an event loop. After [`arm`](Self::arm) has returned true, it becomes
+    /// readable when [`progress`](Self::progress) has something to report. Do not read it.
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.0.bell().map(|bell| bell.as_fd())
+    }
+
+    /// Prepares to sleep on the [`descriptor`](Self::descriptor). On false, do not sleep: call
+    /// [`progress`](Self::progress), look at your requests, and try again.
+    pub fn arm(&self) -> Result<bool> {
+        self.0.arm()
+    }
+}
+
+fn progress<M: Mode>(home: &Handle<M>) -> Result<bool> {
+    let mut engine = home.enter()?;
+    engine.poll();
+    let (has_news, has_calls) = (engine.mark_news_seen(), engine.has_calls());
+    drop(engine);
+    Ok(has_calls && run_calls::<M>(home) || has_news)
+}
+
+impl<M: Mode> Home<M> {
+    fn bell(&self) -> Result<&Arc<Bell>> {
+        self.core.birth().check()?;
+        match self.bell.get() {
+            Some(bell) => Ok(bell),
+            None => Bell::new().map(|bell| self.bell.get_or_init(|| Arc::new(bell))),
+        }
+    }
+
+    fn arm(&self) -> Result<bool> {
+        let (bell, mut engine) = (self.bell()?, self.enter()?);
+        Ok(!engine.has_calls() && engine.arm_event_loop(bell))
+    }
+}
+
+impl<M: Mode> Clone for Worker<M> {
+    fn clone(&self) -> Self {
+        self.0.workers.fetch_add(1, Relaxed);
+        Self(self.0.clone())
+    }
+}
+
+impl<M: Mode> Drop for Worker<M> {
+    fn drop(&mut self) {
+        if self.0.workers.fetch_sub(1, AcqRel) == 1 {
+            self.0.forget_user_code();
+        }
+    }
+}
+
+impl<M: Mode> fmt::Debug for Worker<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker").finish_non_exhaustive()
+    }
+}
