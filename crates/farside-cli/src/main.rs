@@ -2,11 +2,14 @@
 
 mod config;
 mod devices;
+mod doctor;
+mod echo;
 mod failure;
 mod launch;
 mod log;
 mod manual;
 mod output;
+mod ping;
 mod run;
 
 use std::process::ExitCode;
@@ -28,6 +31,13 @@ struct Cli {
 enum Command {
     /// List the RDMA devices, with their limits, ports and GIDs
     Devices(devices::Args),
+    /// Find what is wrong with this host, and say how to fix it
+    ///
+    /// Checks the settings, the secret, limits, RDMA libraries, devices, ports and GIDs, and moves
+    /// data on each transport. Warnings exit with 0, and having no RDMA is only a warning.
+    Doctor(doctor::Args),
+    /// Connect to a listener, move checked data, and explain the choice of transport
+    Ping(ping::Args),
     /// Show every setting, its value and where the value came from
     Config(config::Args),
     /// Start the ranks of a job on this machine
@@ -50,6 +60,8 @@ fn main() -> ExitCode {
     }
     let outcome = match command {
         Command::Devices(args) => devices::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Ping(args) => ping::run(&args),
         Command::Config(args) => config::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Completions(args) => manual::completions(&args),

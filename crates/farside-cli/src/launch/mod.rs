@@ -137,7 +137,7 @@ fn pass_typing(mut rank: ChildStdin) {
     }
 }
 
-fn random_hex<const BYTES: usize>() -> Result<String> {
+pub fn random_hex<const BYTES: usize>() -> Result<String> {
     let mut bytes = [0; BYTES];
     getrandom::fill(&mut bytes).map_err(|cause| Failure::cannot("get random bytes", cause))?;
     Ok(bytes.iter().map(|byte| format!("{byte:02x}")).collect())

@@ -2,7 +2,7 @@ use std::net::Ipv6Addr;
 
 use serde_json::{Value, json};
 
-use crate::program::{Outcome, farside, on_stand_in, shell};
+use crate::program::{Outcome, assert_has, farside, on_stand_in, shell};
 
 #[test]
 fn a_list_is_empty_only_with_a_reason_and_a_wrong_name_exits_with_2() {
@@ -90,11 +90,12 @@ fn stand_in_devices_that_are_closed_or_strange_hide_no_other() {
     assert_eq!(outcome.row("name", "future0")["ports"][0]["rate_gbps"], Value::Null);
 
     let table = Outcome::of(&mut on_stand_in(devices, &["devices"])).expect(0, &[]).stdout;
-    for part in [
-        "future0: unknown (42)",
-        "active, unknown (9), LID 263, rate unknown (width 64, speed 3)",
-        "GID 4   RoCE v1     192.0.2.11\n    GID 5   RoCE v2     192.0.2.11\n",
-    ] {
-        assert!(table.contains(part), "no {part:?} in {table}");
-    }
+    assert_has(
+        table,
+        &[
+            "future0: unknown (42)",
+            "active, unknown (9), LID 263, rate unknown (width 64, speed 3)",
+            "GID 4   RoCE v1     192.0.2.11\n    GID 5   RoCE v2     192.0.2.11\n",
+        ],
+    );
 }

@@ -2,6 +2,9 @@
 
 mod config;
 mod devices;
+mod doctor;
 mod manual;
+mod ping;
 mod program;
 mod run;
+mod two_hosts;

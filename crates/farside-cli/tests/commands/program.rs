@@ -142,3 +142,27 @@ pub fn shell(command: &str) -> String {
     let outcome = Outcome::of(Command::new("sh").args(["-ec", command]));
     outcome.expect(0, &[]).stdout
 }
+
+/// Starts `farside ping --listen`, and gives the address that it chose.
+pub fn listen(command: &mut Command) -> (Background, String) {
+    let mut listener = Background::start(command);
+    let address = listener.line().strip_prefix("listening on ").unwrap().to_owned();
+    (listener, address)
+}
+
+/// The program under a locked-memory limit, which binds root too.
+pub fn with_memlock(bytes: usize, args: &[&str]) -> Command {
+    let plain = farside(args);
+    let mut command = Command::new("prlimit");
+    command.arg(format!("--memlock={bytes}")).args(["setpriv", "--bounding-set=-ipc_lock"]);
+    command.arg(plain.get_program()).args(args).env("FARSIDE_SECRET", "a test's secret");
+    command
+}
+
+#[track_caller]
+pub fn assert_has(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    for part in parts {
+        assert!(text.contains(part), "no {part:?} in {text}");
+    }
+}

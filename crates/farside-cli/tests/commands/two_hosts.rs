@@ -1,0 +1,171 @@
+//! Wrong paths between the lab's two guests. Both run each test: host 1 pings, and host 2 listens.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use serde_json::Value;
+
+use crate::program::{Outcome, assert_has, farside, listen, shell};
+
+type Settings<'a> = &'a [(&'a str, &'a str)];
+
+fn host() -> u8 {
+    assert_eq!(std::env::var("LAB_HOSTS").as_deref(), Ok("2"));
+    std::env::var("LAB_HOST").unwrap().parse().unwrap()
+}
+
+/// Waits until the other host has come as far.
+fn meet() {
+    static MEETINGS: AtomicU32 = AtomicU32::new(0);
+    let number = MEETINGS.fetch_add(1, Ordering::Relaxed);
+    let outcome =
+        Outcome::of(std::process::Command::new("bash").args(["-c", &format!("meet test{number}")]));
+    outcome.expect(0, &[]);
+}
+
+/// Runs a command on one host, while the other waits.
+fn on_host(number: u8, command: &str) {
+    if host() == number {
+        shell(command);
+    }
+    meet();
+}
+
+/// Runs `client` on host 1, while host 2 waits. A failure does not put the two out of step.
+fn on_client(client: impl FnOnce()) {
+    struct Meeting;
+    impl Drop for Meeting {
+        fn drop(&mut self) {
+            meet();
+        }
+    }
+    let _meeting = Meeting;
+    if host() == 1 {
+        client();
+    }
+}
+
+/// Runs `body` on both hosts while host 2 listens, and then `undo` on both.
+fn with_listener(undo: &str, body: impl FnOnce()) {
+    let listener = (host() == 2).then(|| listen(&mut farside(&["ping", "--listen", "[::]"])));
+    meet();
+    body();
+    drop(listener);
+    shell(&format!("({undo}) || true"));
+    meet();
+}
+
+fn ping(address: &str, settings: Settings) -> Outcome {
+    Outcome::of(farside(&["ping", address, "--json", "-c3"]).envs(settings.iter().copied()))
+}
+
+#[track_caller]
+fn verbs_path(address: &str, settings: Settings) -> Value {
+    ping(address, settings).expect(0, &[]).row("transport", "verbs")["paths"][0].clone()
+}
+
+/// Makes nft apply `rules` to RoCE packets that arrive.
+fn filter(rules: &[&str]) -> String {
+    let rules = rules.iter().map(|rule| format!("udp dport 4791 {rule}; "));
+    format!(
+        "nft 'table inet lab {{ chain arriving {{ type filter hook input priority 0; {} }}; }}'",
+        String::from_iter(rules)
+    )
+}
+
+#[test]
+#[ignore = "needs the lab, with two hosts"]
+fn the_gid_that_routes_is_chosen_and_a_forced_bad_one_is_shown_a_better() {
+    // The address that leads nowhere takes the lower slot.
+    let reorder =
+        "ip address delete 203.0.113.1/24 dev lab0; ip address add 192.0.2.1/24 dev lab0; sleep 0.5
+                   ip address add 203.0.113.1/24 dev lab0; sleep 0.5";
+    with_listener("ip address delete 192.0.2.1/24 dev lab0", || {
+        on_host(1, reorder);
+        on_client(|| {
+            let path = verbs_path("203.0.113.2", &[]);
+            assert_eq!(
+                (&path["gid"], &path["gid_index"]),
+                (&"::ffff:203.0.113.1".into(), &3.into())
+            );
+            ping("203.0.113.2", &[("FARSIDE_GID_INDEX", "9")])
+                .expect(2, &["FARSIDE_GID_INDEX=9", "203.0.113.1", "use 3"]);
+            let forced = [("FARSIDE_GID_INDEX", "1"), ("FARSIDE_DEVICES", "rxe0")];
+            ping("203.0.113.2", &forced).expect(2, &["FARSIDE_GID_INDEX=1", "192.0.2.1", "use 3"]);
+        });
+    });
+}
+
+#[test]
+#[ignore = "needs the lab, with two hosts"]
+fn when_roce_is_dropped_the_pair_falls_back_and_says_why() {
+    with_listener("nft flush ruleset", || {
+        on_host(2, &filter(&["drop"]));
+        on_client(|| {
+            let fallen =
+                ping("203.0.113.2", &[]).expect(0, &["RDMA is not used"]).row("transport", "tcp");
+            assert_has(&fallen["passed_over"][1], &["verbs", "UDP port 4791"]);
+            let forbidden = ping("203.0.113.2", &[("FARSIDE_TRANSPORTS", "verbs")]);
+            forbidden.expect(1, &["(203.0.113.1, RoCE v2)", "(203.0.113.2, RoCE v2)", "4791"]);
+        });
+    });
+}
+
+#[test]
+#[ignore = "needs the lab, with two hosts"]
+fn when_only_long_packets_are_dropped_the_mtu_is_lowered() {
+    with_listener("nft flush ruleset", || {
+        on_host(2, &filter(&["meta length > 1500 drop"]));
+        on_client(|| assert_eq!(verbs_path("203.0.113.2", &[])["mtu"], 1024));
+    });
+}
+
+#[test]
+#[ignore = "needs the lab, with two hosts"]
+fn a_listener_whose_address_comes_back_in_another_slot_is_reached_again() {
+    let moved = "ip address delete 203.0.113.2/24 dev lab0; sleep 0.5; ip address add 192.0.2.2/24 dev lab0; sleep 0.5
+                 ip address add 203.0.113.2/24 dev lab0; sleep 0.5
+                 grep -q cb00:7102 /sys/class/infiniband/rxe0/ports/1/gids/3";
+    let reach = || assert_eq!(verbs_path("203.0.113.2", &[])["gid"], "::ffff:203.0.113.1");
+    with_listener("ip address delete 192.0.2.2/24 dev lab0", || {
+        on_client(reach);
+        on_host(2, moved);
+        on_client(reach);
+    });
+}
+
+#[test]
+#[ignore = "needs the lab, with two hosts"]
+fn verbs_works_over_ipv6_and_between_a_dual_stack_host_and_an_ipv4_one() {
+    with_listener("true", || {
+        on_client(|| assert_eq!(verbs_path("2001:db8::2", &[])["gid"], "2001:db8::1"));
+        on_host(2, "ip address delete 2001:db8::2/64 dev lab0");
+        on_client(|| assert_eq!(verbs_path("203.0.113.2", &[])["gid"], "::ffff:203.0.113.1"));
+        on_host(2, "ip address add 2001:db8::2/64 dev lab0 nodad");
+    });
+}
+
+#[test]
+#[ignore = "needs the lab, with two hosts"]
+fn the_traffic_class_is_on_the_wire_in_both_directions() {
+    // Management packets go to queue pair 1, and are left out.
+    let rules = filter(&["@th,104,24 1 accept", "ip dscp 26 counter accept", "counter"]);
+    for rdma_cm in ["on", "off"] {
+        with_listener("nft flush ruleset", || {
+            shell(&rules);
+            meet();
+            on_client(|| {
+                drop(verbs_path(
+                    "203.0.113.2",
+                    &[("FARSIDE_TRAFFIC_CLASS", "104"), ("FARSIDE_RDMA_CM", rdma_cm)],
+                ))
+            });
+            let table = shell("nft list ruleset");
+            let counts = table
+                .split("packets ")
+                .skip(1)
+                .map(|rest| rest.split(' ').next().unwrap().parse().unwrap());
+            let [marked, unmarked]: [u32; 2] = Vec::from_iter(counts).try_into().unwrap();
+            assert!(marked > 100 && unmarked == 0, "{table}");
+        });
+    }
+}
