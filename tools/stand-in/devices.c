@@ -19,12 +19,16 @@ static struct model models[] = {
     // 48 bytes inline, 64 KiB a message, 64 MiB a registration, and short queues.
     {ADAPTER("small0"), .small = true},
     {ADAPTER("no_atomics0"), .no_atomics = true},
-    // Works on a thread of its own, some time after a post. Writes and sends overtake reads.
+    // Works on a thread of its own, some time after a post. Writes and sends overtake reads, and
+    // a queue pair that fails is always in the middle of a shared receive.
     {ADAPTER("late0"), .late = true},
     // Reports a node type, link layer, width, speed, status and event that no header has.
     {DEVICE("future0", 42, IBV_TRANSPORT_IB), .infiniband = true, .future = true},
     {DEVICE("iwarp0", IBV_NODE_RNIC, IBV_TRANSPORT_IWARP), .no_atomics = true},
     {DEVICE("efa0", IBV_NODE_UNSPECIFIED, IBV_TRANSPORT_UNSPECIFIED), .no_atomics = true},
+    {ADAPTER("no_srq0"), .no_srq = true},
+    // Reports a fatal error, and completes nothing more, when it is given a request of 666 bytes.
+    {ADAPTER("doomed0"), .doomed = true},
     {ADAPTER("denied0"), .open_error = EACCES},
 };
 enum { MODELS = sizeof models / sizeof *models };
@@ -60,7 +64,8 @@ struct ibv_device_attr limits_of(const struct model *model) {
     return (struct ibv_device_attr){
         .fw_ver = "stand-in",
         .max_mr_size = small ? 64 << 20 : UINT64_MAX,
-        .max_qp = 1 << 17, .max_cq = 1 << 17, .max_mr = 1 << 17, .max_pd = 1 << 17, .max_srq = 1 << 17,
+        .max_qp = 1 << 17, .max_cq = 1 << 17, .max_mr = 1 << 17, .max_pd = 1 << 17,
+        .max_srq = model->no_srq ? 0 : 1 << 17,
         .max_qp_wr = small ? 128 : 1 << 15,
         .max_srq_wr = small ? 128 : 1 << 15,
         .max_cqe = small ? 4095 : (1 << 22) - 1,

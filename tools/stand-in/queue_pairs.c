@@ -42,6 +42,7 @@ int ibv_destroy_qp(struct ibv_qp *qp) {
     erase_completions(qp->send_cq, pair);
     erase_completions(qp->recv_cq, pair);
     forget_events(&context_of(qp->context)->events, qp);
+    pair->receives->freed += pair->interrupted;
     count_user(qp, -1);
     pairs.slots[qp->qp_num - FIRST_NUMBER] = NULL;
     free(pair->ring);

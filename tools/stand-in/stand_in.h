@@ -29,7 +29,7 @@ enum { MAX_PIECES = 4, MAX_INLINE = 220, MAX_DEPTH = 16, GID_SLOTS = 16 };
 // What sets a device apart. Zero stands for an ordinary RoCE adapter's value.
 struct model {
     struct ibv_device device;
-    bool infiniband, first_port_down, no_atomics, small, late, future;
+    bool infiniband, first_port_down, no_atomics, no_srq, doomed, small, late, future;
     int open_error;
 };
 
@@ -48,6 +48,7 @@ struct context {
     const struct model *model;
     struct events events;
     unsigned users;
+    bool dead;
     struct verbs_context extended;
 };
 
@@ -95,6 +96,9 @@ struct queue_pair {
     struct send *ring;
     uint64_t posted, completed, freed;
     struct receives own, *receives;
+    // A shared receive that was being filled when the queue pair failed, and is not flushed yet.
+    bool interrupted;
+    uint64_t interrupted_id;
 };
 
 struct completion {

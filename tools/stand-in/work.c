@@ -10,6 +10,8 @@ enum { STALLED = -1 };
 static bool any_stalled, late_work;
 static pthread_cond_t doorbell = PTHREAD_COND_INITIALIZER;
 
+static void ring_doorbell(void);
+
 static struct send *slot(struct queue_pair *pair, uint64_t index) {
     return &pair->ring[index % pair->cap.max_send_wr];
 }
@@ -43,7 +45,16 @@ static void finish_receive(struct queue_pair *pair, struct ibv_wc wc, bool solic
 
 // Moves to the error state, and flushes what is outstanding.
 void fail(struct queue_pair *pair) {
-    if (pair->qp.srq && pair->qp.state != IBV_QPS_ERR) raise_pair_event(pair, IBV_EVENT_QP_LAST_WQE_REACHED);
+    if (pair->qp.srq && pair->qp.state != IBV_QPS_ERR) {
+        pair->interrupted = pair->model->late && next_receive(pair);
+        if (pair->interrupted) {
+            pair->interrupted_id = next_receive(pair)->id;
+            pair->receives->used++;
+            ring_doorbell();
+        } else {
+            raise_pair_event(pair, IBV_EVENT_QP_LAST_WQE_REACHED);
+        }
+    }
     pair->qp.state = IBV_QPS_ERR;
     while (pair->completed < pair->posted) finish_send(pair, IBV_WC_WR_FLUSH_ERR);
     while (!pair->qp.srq && next_receive(pair)) finish_receive(pair, (struct ibv_wc){.status = IBV_WC_WR_FLUSH_ERR}, false);
@@ -110,6 +121,12 @@ static int run(struct queue_pair *pair, struct send *send) {
     const struct ibv_qp_attr *here = &pair->attributes;
     struct ibv_port_attr port;
     describe_port(pair->model, here->port_num, &port);
+    struct context *context = context_of(pair->qp.context);
+    if (pair->model->doomed && send->length == 666 && !context->dead) {
+        context->dead = true;
+        raise_event(&context->events, (struct ibv_async_event){.event_type = IBV_EVENT_DEVICE_FATAL});
+    }
+    if (context->dead) return STALLED;
     if (send->length > port.max_msg_sz) return IBV_WC_LOC_LEN_ERR;
     if (!peer) return IBV_WC_RETRY_EXC_ERR;
     if (peer->qp.state < IBV_QPS_RTR) return STALLED;
@@ -152,6 +169,12 @@ static void overtake_reads(struct queue_pair *pair) {
 }
 
 static void advance(struct queue_pair *pair) {
+    if (pair->interrupted) {
+        struct ibv_wc wc = {.wr_id = pair->interrupted_id, .status = IBV_WC_WR_FLUSH_ERR};
+        complete(pair->qp.recv_cq, (struct completion){wc, pair, 0}, false);
+        raise_pair_event(pair, IBV_EVENT_QP_LAST_WQE_REACHED);
+        pair->interrupted = false;
+    }
     while (pair->completed < pair->posted) {
         struct send *send = slot(pair, pair->completed);
         if (pair->model->late && is_read(send)) overtake_reads(pair);
@@ -183,6 +206,8 @@ static void *run_late_work(void *unused) {
 }
 
 static void ring_doorbell(void) {
+    static pthread_t thread;
+    REQUIRE(thread || !pthread_create(&thread, NULL, run_late_work, NULL), "cannot start a thread");
     late_work = true;
     pthread_cond_signal(&doorbell);
 }
@@ -191,7 +216,8 @@ void retry_stalled(void) {
     if (!any_stalled) return;
     any_stalled = false;
     advance_all(false);
-    ring_doorbell();
+    late_work = true;
+    pthread_cond_signal(&doorbell);
 }
 
 static int add_send(struct queue_pair *pair, struct ibv_send_wr *request) {
@@ -217,7 +243,6 @@ static int add_send(struct queue_pair *pair, struct ibv_send_wr *request) {
 
 int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_send_wr **refused) {
     LOCKED;
-    static pthread_t thread;
     struct queue_pair *pair = (void *)qp;
     REQUIRE(qp->state >= IBV_QPS_RTS, "work is posted before the queue pair is ready to send");
     int error = 0;
@@ -226,7 +251,6 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_send_wr
     if (qp->state == IBV_QPS_ERR) {
         fail(pair);
     } else if (pair->model->late) {
-        REQUIRE(thread || !pthread_create(&thread, NULL, run_late_work, NULL), "cannot start a thread");
         ring_doorbell();
     } else {
         advance(pair);

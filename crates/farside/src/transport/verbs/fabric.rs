@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use farside_verbs::Status;
 use farside_verbs::raw::WorkCompletion;
-use farside_verbs::{EventKind, Status};
 
 use super::route::{Adapter, from_verbs};
 use super::station::{Chunk, RECEIVE, Station};
@@ -51,6 +51,7 @@ impl Fabric {
         poller: &Poller,
         first_token: u64,
     ) -> Result<usize> {
+        adapter.check_health()?;
         if let Some(place) =
             self.stations.iter().position(|station| Arc::ptr_eq(&station.adapter, adapter))
         {
@@ -160,32 +161,11 @@ impl Fabric {
     pub(crate) fn acknowledge(&mut self, place: usize, poller: &Poller) {
         let Some(station) = self.stations.get_mut(place) else { return };
         station.is_armed = false;
-        let queue = station.completions.id();
-        let outcome = station
-            .channel
-            .drain()
-            .map_err(from_verbs)
-            .and_then(|_| station.adapter.drain_events());
-        let error = match outcome {
-            Ok(events) => {
-                let is_fatal = |event: &&farside_verbs::AsyncEvent| {
-                    event.kind == EventKind::DEVICE_FATAL
-                        || event.kind == EventKind::COMPLETION_QUEUE_ERROR
-                            && event.cq_id == Some(queue)
-                };
-                let Some(event) = events.iter().find(is_fatal) else { return };
-                Error::new(
-                    ErrorKind::PeerLost,
-                    format!("{} failed: {event} (see the kernel's log)", station.adapter.name),
-                )
-            }
-            Err(error) => {
-                poller.remove(&station.channel);
-                poller.remove(&*station.adapter);
-                error
-            }
-        };
-        self.fail_station(place, error);
+        let drained = station.channel.drain().map_err(from_verbs);
+        if let Err(error) = station.adapter.take_events().and(drained) {
+            station.descriptors().for_each(|fd| poller.remove(fd));
+            self.fail_station(place, error);
+        }
     }
 }
 

@@ -253,7 +253,9 @@ impl VerbsLink {
         let number = queue.pair.number();
         fabric.stations[self.station].owners.remove(&number);
         // Some adapters erase a queue pair's completions with it, and their receive buffers would be lost.
-        _ = queue.pair.move_to_error();
+        if queue.pair.move_to_error().is_ok() {
+            self.route.adapter.await_drained(number);
+        }
         while fabric.poll_station(self.station) {}
         queue.stop(&mut fabric.stations[self.station]);
         // Others keep them, and the number may be given out again.

@@ -1,6 +1,6 @@
 //! What a worker's queue pairs on one adapter share: a completion queue, receives and staging memory.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use farside_verbs::raw::{Piece, ReceiveChain, Registration};
@@ -18,6 +18,7 @@ use crate::sys::{Interest, Mapping, Poller};
 pub(super) const CHUNK: usize = 4096;
 /// How many there are of each, so that a station locks 2 MiB.
 const CHUNKS: u32 = 256;
+pub(super) const LOCKED_BYTES: usize = 2 * CHUNKS as usize * CHUNK;
 const REFILL: usize = 32;
 /// Send requests that all links together may have outstanding.
 const SENDS: u32 = 4096;
@@ -56,7 +57,7 @@ impl Station {
         let limits = adapter.device.attributes();
         let receive_count = CHUNKS.min(limits.max_srq_wr).min(limits.max_cqe / 2).max(1);
         let room = SENDS.min(limits.max_cqe.saturating_sub(receive_count)).max(1);
-        let memory = Window::new(Mapping::private(2 * CHUNKS as usize * CHUNK, true)?);
+        let memory = Window::new(Mapping::private(LOCKED_BYTES, true)?);
         let all = memory.span().readable();
         let word = all.skip(all.len() - CHUNK).first(8);
         // SAFETY: the memory outlives its registrations, and is reached only through spans.
@@ -83,11 +84,13 @@ impl Station {
             is_armed: false,
         };
         (0..receive_count).try_for_each(|chunk| station.repost(chunk as Chunk))?;
-        poller.add(station.channel.as_fd(), token, Interest::IN)?;
-        poller
-            .add(adapter.as_fd(), token, Interest::IN)
-            .inspect_err(|_| poller.remove(&station.channel))?;
+        let watched = station.descriptors().try_for_each(|fd| poller.add(fd, token, Interest::IN));
+        watched.inspect_err(|_| station.descriptors().for_each(|fd| poller.remove(fd)))?;
         Ok(station)
+    }
+
+    pub(super) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.adapter.descriptors().into_iter().chain([self.channel.as_fd()])
     }
 
     pub(super) fn probe(&self) -> Remote {

@@ -1,21 +1,23 @@
 //! The RDMA devices that a context has opened.
 
 use std::fs;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use farside_verbs::cm::{HandshakeNumber, HandshakeNumbers, Reservation};
-use farside_verbs::{self as verbs, AsyncEvent, Device, EventKind, ProtectionDomain};
+use farside_verbs::{self as verbs, Device, ProtectionDomain};
+use rustix::process::{Resource, getrlimit};
 
+use super::events::Events;
 use super::from_verbs;
 use crate::config::ReservedQpn;
-use crate::{Config, Result, Transport};
+use crate::transport::verbs::station::LOCKED_BYTES;
+use crate::{Config, Error, ErrorKind, Result, Transport};
 
 /// A context's devices. Each is opened when it is first wanted, and then stays open.
 #[derive(Debug, Default)]
 pub(crate) struct Adapters(Mutex<Vec<Arc<Adapter>>>);
 
-/// An open device. Its descriptor is readable when [`drain_events`](Self::drain_events) has work.
+/// An open device.
 #[derive(Debug)]
 pub(crate) struct Adapter {
     /// Small, and never reused within a context.
@@ -25,6 +27,7 @@ pub(crate) struct Adapter {
     pub(crate) device: verbs::Context,
     pub(crate) domain: ProtectionDomain,
     pub(crate) has_atomics: bool,
+    pub(super) events: Events,
     numbers: OnceLock<HandshakeNumbers>,
 }
 
@@ -85,7 +88,7 @@ impl Adapters {
             survey.faults.extend(missing.map(|why| why.to_string()));
         }
         for device in chosen {
-            match device.check_supported().and_then(|()| self.open(device)) {
+            match self.open(device) {
                 Ok(adapter) => survey.adapters.push(adapter),
                 Err(fault) => {
                     let ports = device.open().and_then(|device| device.ports());
@@ -97,23 +100,28 @@ impl Adapters {
         Ok(survey)
     }
 
-    fn open(&self, wanted: &Device) -> verbs::Result<Arc<Adapter>> {
+    fn open(&self, wanted: &Device) -> Result<Arc<Adapter>> {
+        wanted.check_supported().map_err(from_verbs)?;
         let mut opened = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         // A device that was removed and came back has the same name, but the old handle is dead.
-        let alive = |a: &&Arc<Adapter>| a.name == wanted.name() && a.device.port(1).is_ok();
+        let alive = |a: &&Arc<Adapter>| {
+            a.name == wanted.name() && a.device.port(1).is_ok() && a.check_health().is_ok()
+        };
         if let Some(adapter) = opened.iter().rfind(alive) {
             return Ok(adapter.clone());
         }
-        let device = wanted.open()?;
-        device.port(1)?;
+        let device = wanted.open().map_err(from_verbs)?;
+        device.port(1).map_err(from_verbs)?;
         let adapter = Arc::new(Adapter {
             index: opened.len(),
             name: wanted.name().to_owned(),
-            domain: device.protection_domain()?,
+            domain: device.protection_domain().map_err(from_verbs)?,
+            events: Events::new()?,
             has_atomics: device.attributes().has_atomics(),
             device,
             numbers: OnceLock::new(),
         });
+        adapter.check_fit()?;
         tracing::debug!(device = adapter.name, "opened");
         opened.push(adapter.clone());
         Ok(adapter)
@@ -121,25 +129,21 @@ impl Adapters {
 }
 
 impl Adapter {
-    /// Logs the device's pending events and returns them, without waiting. After an error the
-    /// device is gone, and its descriptor must not be watched any longer.
-    pub(crate) fn drain_events(&self) -> Result<Vec<AsyncEvent>> {
-        let mut events = Vec::new();
-        while let Some(event) = self.device.next_event().map_err(from_verbs)? {
-            match event.kind {
-                EventKind::COMMUNICATION_ESTABLISHED
-                | EventKind::LAST_RECEIVE_REACHED
-                | EventKind::SEND_QUEUE_DRAINED => tracing::debug!("{}: {event}", self.name),
-                EventKind::PORT_ACTIVE
-                | EventKind::GID_CHANGED
-                | EventKind::PKEY_CHANGED
-                | EventKind::SUBNET_MANAGER_CHANGED
-                | EventKind::CLIENT_REREGISTER => tracing::info!("{}: {event}", self.name),
-                _ => tracing::warn!("{}: {event}", self.name),
-            }
-            events.push(event);
+    /// Finds now what would otherwise fail at a connection's first use, when it cannot fall back.
+    fn check_fit(&self) -> Result<()> {
+        if self.device.attributes().max_srq == 0 {
+            let text = format!("cannot use {}: it has no shared receive queues", self.name);
+            return Err(Error::new(ErrorKind::Unsupported, text));
         }
-        Ok(events)
+        // A capability may lift the limit, so only trying tells.
+        if getrlimit(Resource::Memlock).current.is_some_and(|limit| limit <= LOCKED_BYTES as u64) {
+            // A worker also registers one word, which takes a page.
+            let _locked = (
+                self.domain.buffer(LOCKED_BYTES).map_err(from_verbs)?,
+                self.domain.buffer(1).map_err(from_verbs)?,
+            );
+        }
+        Ok(())
     }
 
     /// A queue pair number for one RDMA-CM handshake.
@@ -155,12 +159,6 @@ impl Adapter {
         let numbers = HandshakeNumbers::new(&self.device, policy)?;
         tracing::debug!(device = self.name, reserved = numbers.reserves(), "handshake QP numbers");
         self.numbers.get_or_init(|| numbers).take()
-    }
-}
-
-impl AsFd for Adapter {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.device.as_fd()
     }
 }
 

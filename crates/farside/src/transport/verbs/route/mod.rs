@@ -8,6 +8,7 @@ mod adapter;
 mod candidate;
 mod cm;
 mod conversation;
+mod events;
 mod negotiate;
 mod proof;
 mod rank;
@@ -50,6 +51,7 @@ pub(crate) struct Route {
     pub(crate) max_message: usize,
     pub(crate) peer_has_atomics: bool,
     gid: verbs::Gid,
+    gid_kind: verbs::GidType,
     path: verbs::Path,
 }
 
@@ -76,6 +78,7 @@ impl Route {
             max_message: local.max_message.min(remote.max_message) as usize,
             peer_has_atomics: remote.has_atomics,
             gid: local.address.gid,
+            gid_kind: local.kind,
             path,
         }
     }
@@ -120,8 +123,29 @@ impl Route {
         remote_qpn: u32,
         remote_psn: u32,
     ) -> Result<()> {
-        let connected = pair.connect(&self.path, local_psn, remote_qpn, remote_psn);
-        connected.map_err(from_verbs)
+        let mut path = self.path;
+        if path.global {
+            path.gid_index = self.gid_slot()?;
+        }
+        pair.connect(&path, local_psn, remote_qpn, remote_psn).map_err(from_verbs)
+    }
+
+    /// Where the GID is now. An address that was removed and came back may have another slot.
+    fn gid_slot(&self) -> Result<u8> {
+        let (name, port, chosen) = (&self.adapter.name, self.path.port, self.path.gid_index);
+        let entries = self.adapter.device.gids(port).map_err(from_verbs)?;
+        let is_v2 = |kind| kind == verbs::GidType::ROCE_V2;
+        let same = entries
+            .iter()
+            .filter(|it| it.gid == self.gid && is_v2(it.kind) == is_v2(self.gid_kind));
+        let slots = same.filter_map(|entry| u8::try_from(entry.index).ok());
+        slots.min_by_key(|&slot| slot != chosen).ok_or_else(|| {
+            let text = format!(
+                "{name}:{port} no longer has the address {} (connect again)",
+                self.gid.ip()
+            );
+            Error::new(ErrorKind::Unreachable, text)
+        })
     }
 }
 
