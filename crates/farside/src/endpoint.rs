@@ -280,7 +280,6 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// What errors call the peer, such as "rank 3". Only the first name counts.
-    #[allow(dead_code)]
     pub(crate) fn set_name(&self, name: String) {
         _ = self.0.info.name.set(name);
     }

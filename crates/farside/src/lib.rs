@@ -4,9 +4,11 @@
 //! - A [`Worker`] listens and connects. Each [`Endpoint`] uses the best transport that works for its pair.
 //! - A region's [`Key`], unpacked on an endpoint, is a [`RemoteRegion`] to put to, get from and change atomically.
 //! - Endpoints also carry tagged and active messages.
+//! - A [`Team`] is the ranks of a job, which run collectives together.
 //! - A call that waits borrows its bytes. Its `start_` form owns them, and returns a [`Request`].
 
 mod address;
+mod collective;
 mod commons;
 mod config;
 mod connect;
@@ -28,12 +30,16 @@ mod watch;
 mod worker;
 
 pub use address::DEFAULT_PORT;
+pub use collective::{
+    Collective, Element, ElementType, Op, Operand, Operator, Pending, Plan, Team,
+};
 pub use config::{Config, Origin, Setting, UnknownSetting, parse_duration, parse_size};
 pub use connect::{Incoming, PassedOver};
 pub use context::Context;
 pub use endpoint::{Endpoint, EndpointId};
 pub use engine::peer::Counters;
 pub use error::{Error, ErrorKind, Failed, Result};
+pub use half::{bf16, f16};
 pub use listener::Listener;
 pub use memory::access::Access;
 pub use memory::atomic::{Atomic, Signal, Until, Word};

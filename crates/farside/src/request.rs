@@ -3,7 +3,7 @@
 use std::fmt;
 use std::future::Future;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use smallbox::smallbox;
@@ -230,6 +230,23 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
             (None, State::Slot(_)) => unreachable!("a slot is taken before its request concludes"),
         };
         T::finish(held, result, &self.home)
+    }
+
+    /// The outcome, or else `waker` is woken when there is one. Unlike polling the future, this
+    /// neither advances the worker nor runs its handlers.
+    pub(crate) fn outcome_or_wake(&mut self, waker: &Waker) -> Option<Result<T, T::Error>> {
+        let take = |slot| {
+            let mut engine = self.home.enter()?;
+            let result = engine.take(slot);
+            if result.is_none() {
+                engine.set_waker(slot, waker.clone());
+            }
+            Ok(result)
+        };
+        match self.slot().map(|slot| take(slot).transpose()) {
+            Some(None) => None,
+            taken => Some(self.conclude(taken.flatten())),
+        }
     }
 
     /// Takes the slot's result, or sees to it that the task is woken.

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::Origin;
 use super::value::{self, DeviceName, Kind, ReservedQpn};
 use crate::Transport;
+use crate::collective::Forced;
 
 /// Variables that a launcher gives each rank. They are not settings, and not typing mistakes.
 pub(super) const LAUNCHER_VARIABLES: &[&str] = &["FARSIDE_RANK", "FARSIDE_SIZE", "FARSIDE_JOB"];
@@ -121,6 +122,10 @@ settings! {
 
     /// Where rank 0 listens for the ranks on other hosts.
     root: Option<String> = "none", value::ADDRESS;
+
+    /// The algorithms that collectives must use, the same on all ranks. A collective that is named
+    /// goes by messages on one host too.
+    algorithms: Forced = "auto", value::ALGORITHMS;
 
     /// Whether peers must prove that they share the secret. When off, whoever reaches a
     /// listener can connect.

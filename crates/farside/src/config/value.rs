@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::units::{parse_duration, parse_size, show_duration, show_size};
+use crate::collective::Forced;
 use crate::{Transport, address};
 
 pub(super) struct Kind<T> {
@@ -53,6 +54,15 @@ pub(super) const RESERVED_QPN: Kind<ReservedQpn> = Kind {
         None => is_any(text, &["try", "auto"]).then_some(ReservedQpn::Try),
     },
     show: |choice| format!("{choice:?}").to_lowercase(),
+};
+
+pub(super) const ALGORITHMS: Kind<Forced> = Kind {
+    forms: "auto, or pairs separated by commas, as in allreduce=ring,broadcast=tree. barrier: \
+            doubling, tree; allreduce: doubling, halving, ring, tree; broadcast and reduce: tree, \
+            ring; reduce_scatter: doubling, ring; gather and scatter: tree, direct; allgather: \
+            bruck, ring; alltoall: bruck, direct",
+    parse: |text| text.parse().ok(),
+    show: Forced::to_string,
 };
 
 pub(super) const TRANSPORTS: Kind<Vec<Transport>> = Kind {

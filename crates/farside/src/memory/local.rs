@@ -20,6 +20,7 @@ macro_rules! plain {
     )*};
 }
 plain!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64);
+plain!(half::f16, half::bf16);
 // SAFETY: an array adds no padding.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 

@@ -9,6 +9,7 @@ pub(crate) mod grant;
 pub(crate) mod key;
 pub(crate) mod local;
 pub(crate) mod mapped;
+pub(crate) mod reduce;
 pub(crate) mod region;
 pub(crate) mod registry;
 pub(crate) mod shared;

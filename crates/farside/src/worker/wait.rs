@@ -39,6 +39,11 @@ impl Pace {
         Self { deadline, polls: 0, idle_since: None, is_yielding: false }
     }
 
+    /// Lets the wait go on to a new deadline, from where it had come to.
+    pub(crate) fn postpone(&mut self, deadline: Instant) {
+        self.deadline = Some(deadline);
+    }
+
     #[inline(always)]
     fn after_poll<M: Mode>(&mut self, home: &Home<M>, was_busy: bool) -> Step {
         self.polls = self.polls.wrapping_add(1);

@@ -1,0 +1,170 @@
+//! Reductions by messages. Rooted ones have their root at position 0.
+
+use super::{Binomial, gather};
+use crate::collective::schedule::{Builder, Extent, pieces};
+use crate::collective::shape::Blocks;
+use crate::collective::tuning::{PIECE, PIECES_AHEAD};
+
+/// Scratch through which a peer's data passes in pieces, each reduced while the next ones travel.
+struct Staging {
+    piece: usize,
+    ring: Extent,
+}
+
+/// Data to take in: `to` becomes `own` combined with what `position` sends.
+#[derive(Clone, Copy)]
+struct Intake {
+    position: usize,
+    own: Extent,
+    to: Extent,
+}
+
+impl Staging {
+    const DEPTH: usize = PIECES_AHEAD + 1;
+
+    /// For intakes of up to `len` bytes.
+    fn new(b: &mut Builder, len: usize) -> Self {
+        let piece = b.whole(PIECE);
+        Self { piece, ring: b.scratch(len.min(Self::DEPTH * piece)) }
+    }
+
+    /// Sends and takes in, side by side.
+    fn exchange(&self, b: &mut Builder, send: Option<(usize, Extent)>, intake: Option<Intake>) {
+        let sent = send.map_or(0, |(_, extent)| pieces(extent.len, self.piece));
+        let taken = intake.map_or(0, |intake| pieces(intake.own.len, self.piece));
+        let mut arrivals = Vec::new();
+        for index in 0..sent.max(taken) + PIECES_AHEAD {
+            if let Some(intake) = intake.filter(|_| index < taken) {
+                let len = intake.own.piece(index, self.piece).len;
+                let staged = self.ring.piece(index % Self::DEPTH, self.piece).first(len);
+                arrivals.push((b.recv(intake.position, staged), staged));
+            }
+            if let Some((position, extent)) = send.filter(|_| index < sent) {
+                b.send(position, extent.piece(index, self.piece));
+            }
+            if let Some(index) = index.checked_sub(PIECES_AHEAD)
+                && let Some((&(count, staged), intake)) = arrivals.get(index).zip(intake)
+            {
+                b.await_recvs(count);
+                let (to, own) =
+                    (intake.to.piece(index, self.piece), intake.own.piece(index, self.piece));
+                // Two ranks that combine the same pair put the lower one's data on the left.
+                let (left, right) =
+                    if b.me < intake.position { (own, staged) } else { (staged, own) };
+                b.reduce(to, left, right, false);
+            }
+        }
+    }
+}
+
+/// Runs `core` among the first power of two positions. The rest hand in their data and get the result.
+fn among_power_of_two(
+    b: &mut Builder,
+    input: Extent,
+    output: Extent,
+    core: impl FnOnce(&mut Builder, &Staging, usize, Extent),
+) {
+    let count = 1 << b.size().ilog2();
+    let staging = Staging::new(b, input.len);
+    if b.me >= count {
+        staging.exchange(b, Some((b.me - count, input)), None);
+        b.recv_now(b.me - count, output);
+    } else if b.me + count < b.size() {
+        let position = b.me + count;
+        staging.exchange(b, None, Some(Intake { position, own: input, to: output }));
+        core(b, &staging, count, output);
+        b.send(position, output);
+    } else {
+        core(b, &staging, count, input);
+    }
+}
+
+/// Recursive doubling: log N steps, each with all the data.
+pub(super) fn doubling(b: &mut Builder, input: Extent, output: Extent) {
+    among_power_of_two(b, input, output, |b, staging, count, mut own| {
+        for bit in 0..count.ilog2() {
+            let position = b.me ^ (1 << bit);
+            staging.exchange(b, Some((position, own)), Some(Intake { position, own, to: output }));
+            own = output;
+        }
+    });
+}
+
+/// Recursive halving and then doubling: 2 log N steps, and under twice the data in all.
+pub(super) fn halving(b: &mut Builder, input: Extent, output: Extent) {
+    among_power_of_two(b, input, output, |b, staging, count, mut source| {
+        let blocks = Blocks::even(input.len, b.unit, count);
+        let half = |whole, position: usize, bit: u32| {
+            let first = position >> bit << bit;
+            blocks.run(whole, first, first + (1 << bit))
+        };
+        for bit in (0..count.ilog2()).rev() {
+            let position = b.me ^ (1 << bit);
+            let intake =
+                Intake { position, own: half(source, b.me, bit), to: half(output, b.me, bit) };
+            staging.exchange(b, Some((position, half(source, position, bit))), Some(intake));
+            source = output;
+        }
+        for bit in 0..count.ilog2() {
+            let position = b.me ^ (1 << bit);
+            let count = b.recv(position, half(output, position, bit));
+            b.send(position, half(output, b.me, bit));
+            b.await_recvs(count);
+        }
+    });
+}
+
+/// Each block travels the ring and ends at its owner. `partial` says where a step leaves a block.
+fn ring(b: &mut Builder, input: Extent, blocks: &Blocks, partial: impl Fn(usize, usize) -> Extent) {
+    let staging = Staging::new(b, blocks.largest());
+    let mut outgoing = blocks.of(input, b.before(1));
+    for step in 0..b.size() - 1 {
+        let block = b.before(step + 2);
+        let intake = Intake {
+            position: b.before(1),
+            own: blocks.of(input, block),
+            to: partial(step, block),
+        };
+        staging.exchange(b, Some((b.after(1), outgoing)), Some(intake));
+        outgoing = intake.to;
+    }
+}
+
+pub(super) fn ring_scatter(b: &mut Builder, input: Extent, output: Extent, blocks: &Blocks) {
+    let (me, largest) = (b.me, blocks.largest());
+    let spare = b.scratch(largest * (b.size() - 2).min(2));
+    ring(b, input, blocks, |step, block| match block == me {
+        true => output,
+        false => spare.piece(step % 2, largest).first(blocks.len(block)),
+    });
+}
+
+pub(super) fn ring_to_all(b: &mut Builder, input: Extent, output: Extent) {
+    let blocks = Blocks::even(input.len, b.unit, b.size());
+    ring(b, input, &blocks, |_, block| blocks.of(output, block));
+    gather::ring(b, blocks.of(output, b.me), output, &blocks);
+}
+
+pub(super) fn ring_to_root(b: &mut Builder, input: Extent, output: Extent) {
+    let blocks = Blocks::even(input.len, b.unit, b.size());
+    let own = if b.me == 0 { blocks.of(output, 0) } else { b.scratch(blocks.len(b.me)) };
+    ring_scatter(b, input, own, &blocks);
+    gather::direct(b, own, output, &blocks, 0);
+}
+
+/// Only the root's `output` is written.
+pub(super) fn tree(b: &mut Builder, input: Extent, output: Extent) {
+    let tree = Binomial::new(b);
+    let inner = tree.children().next().is_some();
+    let len = if inner { input.len } else { 0 };
+    let staging = Staging::new(b, len);
+    let to = if b.me == 0 { output } else { b.scratch(len) };
+    let mut own = input;
+    for position in tree.children() {
+        staging.exchange(b, None, Some(Intake { position, own, to }));
+        own = to;
+    }
+    if let Some(parent) = tree.parent() {
+        staging.exchange(b, Some((parent, own)), None);
+    }
+}

@@ -1,0 +1,255 @@
+//! The shared slots through which the ranks of one host talk.
+//!
+//! All members count the same rounds. In a round a member may fill its slot and then store the
+//! slot's flag; readers wait for the flag and read the slot where it lies. Each member also says how
+//! many rounds it has finished reading, and a slot is reused only when all have passed it.
+//!
+//! A flag is the digest of the team's calls plus the round, so one word says both "ready" and "we
+//! agree". Nothing read from here is used as an index or a length.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
+
+use rustix::thread::futex;
+
+use super::schedule::INLINE;
+use super::tuning::*;
+use crate::memory::reduce::prefetch_for_write;
+use crate::memory::shared::SpanMut;
+
+/// Two cache lines, since CPUs fetch them in pairs.
+const APART: usize = 128;
+
+/// The memory holds the bell, each member's count of rounds, each one's heads, and each one's bodies.
+pub(super) struct Board {
+    base: NonNull<u8>,
+    heads: usize,
+    bodies: usize,
+    fragment: usize,
+    pub me: usize,
+    pub members: usize,
+    /// The first round of the present call.
+    pub round: u64,
+    /// Every member is known to have finished reading the rounds before this one.
+    floor: u64,
+    spins: u32,
+    _mapping: Box<dyn Send>,
+}
+
+// SAFETY: the memory is shared anyway, and lives as long as `_mapping`, which is `Send`.
+unsafe impl Send for Board {}
+
+/// Something that a member waits for.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Awaited {
+    /// That `member` has published `round` of the call with this digest.
+    Flag { member: usize, round: u64, digest: u64 },
+    /// That the rank's own slot for `round` is free.
+    Room { round: u64, inline: bool },
+}
+
+impl Board {
+    fn offsets(members: usize) -> (usize, usize) {
+        let heads = ((1 + members) * APART).next_multiple_of(4096);
+        (heads, (heads + members * HEADS as usize * APART).next_multiple_of(4096))
+    }
+
+    pub fn len(members: usize) -> usize {
+        Self::offsets(members).1 + members * BODIES as usize * fragment(members)
+    }
+
+    /// `crowded` says that ranks outnumber cores, so that spinning only keeps the awaited one off its core.
+    ///
+    /// # Safety
+    /// `base` must start `Self::len(members)` bytes that are aligned to a page, were zero when the
+    /// first member came, and stay mapped while `mapping` lives. `me` must be below `members`.
+    pub unsafe fn new(
+        base: NonNull<u8>,
+        mapping: Box<dyn Send>,
+        me: usize,
+        members: usize,
+        crowded: bool,
+    ) -> Self {
+        let (heads, bodies) = Self::offsets(members);
+        let (fragment, spins) = (fragment(members), if crowded { 0 } else { SPINS });
+        Self {
+            base,
+            heads,
+            bodies,
+            fragment,
+            me,
+            members,
+            round: 0,
+            floor: 0,
+            spins,
+            _mapping: mapping,
+        }
+    }
+
+    /// Odd while a member sleeps on it.
+    #[inline(always)]
+    fn bell(&self) -> &AtomicU32 {
+        // SAFETY: the word is aligned, inside the mapping, and only ever accessed atomically.
+        unsafe { self.base.cast().as_ref() }
+    }
+
+    #[inline(always)]
+    fn finished(&self, member: usize) -> &AtomicU64 {
+        assert!(member < self.members);
+        // SAFETY: as for the bell.
+        unsafe { self.base.add((1 + member) * APART).cast().as_ref() }
+    }
+
+    #[inline(always)]
+    fn head(&self, member: usize, round: u64) -> usize {
+        assert!(member < self.members);
+        self.heads + (member * HEADS as usize + (round % HEADS) as usize) * APART
+    }
+
+    #[inline(always)]
+    fn flag(&self, member: usize, round: u64) -> &AtomicU64 {
+        // SAFETY: as for the bell.
+        unsafe { self.base.add(self.head(member, round)).cast().as_ref() }
+    }
+
+    /// A slot's data: `INLINE` bytes beside its flag, or else a fragment.
+    #[inline(always)]
+    pub fn slot(&self, member: usize, round: u64, inline: bool) -> SpanMut<'_> {
+        let (start, len) = match (self.head(member, round), inline) {
+            (head, true) => (head + 64 - INLINE, INLINE),
+            _ => (
+                self.bodies
+                    + (member * BODIES as usize + (round % BODIES) as usize) * self.fragment,
+                self.fragment,
+            ),
+        };
+        // SAFETY: `head` checked the member, so the slot is inside the mapping, which no reference covers.
+        unsafe { SpanMut::new(self.base.add(start), len) }
+    }
+
+    #[inline(always)]
+    pub fn publish(&self, round: u64, digest: u64) {
+        // Pairs with the load in `is_ready`.
+        self.flag(self.me, round).store(digest.wrapping_add(round), Release);
+        self.ring();
+    }
+
+    /// Says that this member will read nothing more from the rounds before `round`.
+    #[inline(always)]
+    pub fn release(&self, round: u64) {
+        // Pairs with the load in `raise_floor`.
+        self.finished(self.me).store(round, Release);
+        self.ring();
+    }
+
+    /// Notes that every member has published the present call's first round, and so finished all
+    /// before it. That saves reading their counts.
+    #[inline(always)]
+    pub fn all_have_begun(&mut self) {
+        self.floor = self.round;
+    }
+
+    /// Fetches the lines that a like call will write next, so that its stores need not wait for them.
+    #[inline(always)]
+    pub fn prefetch_next(&self, len: usize) {
+        prefetch_for_write(self.flag(self.me, self.round + 1).as_ptr().cast());
+        if len > INLINE {
+            let body = self.slot(self.me, self.round + 1, false).start().as_ptr();
+            (0..len.min(PREFETCH))
+                .step_by(64)
+                .for_each(|at| prefetch_for_write(body.wrapping_add(at)));
+        }
+    }
+
+    /// No fence precedes the look at the bell, so it can miss a member that is falling asleep at
+    /// this very moment. The sleeper covers that with a short first nap.
+    #[inline(always)]
+    fn ring(&self) {
+        let bell = self.bell().load(Relaxed);
+        if bell % 2 == 1 {
+            self.wake(bell);
+        }
+    }
+
+    #[cold]
+    fn wake(&self, bell: u32) {
+        if self.bell().compare_exchange(bell, bell.wrapping_add(1), SeqCst, Relaxed).is_ok() {
+            _ = futex::wake(self.bell(), futex::Flags::empty(), i32::MAX as u32);
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_ready(&mut self, awaited: Awaited) -> bool {
+        match awaited {
+            Awaited::Flag { member, round, digest } => {
+                self.flag(member, round).load(Acquire) == digest.wrapping_add(round)
+            }
+            Awaited::Room { round, inline } => {
+                let needed = (round + 1).saturating_sub(if inline { HEADS } else { BODIES });
+                self.floor >= needed || self.raise_floor() >= needed
+            }
+        }
+    }
+
+    fn raise_floor(&mut self) -> u64 {
+        let counts = (0..self.members).map(|member| self.finished(member).load(Acquire));
+        self.floor = counts.min().unwrap_or(0);
+        self.floor
+    }
+
+    /// The member that `awaited` depends on.
+    pub fn culprit(&self, awaited: Awaited) -> usize {
+        match awaited {
+            Awaited::Flag { member, .. } => member,
+            Awaited::Room { .. } => (0..self.members)
+                .min_by_key(|member| self.finished(*member).load(Relaxed))
+                .unwrap_or(0),
+        }
+    }
+
+    /// The first stage of a wait, with no system call and no clock.
+    #[inline(always)]
+    pub fn spin(&mut self, awaited: Awaited) -> bool {
+        let mut spins = self.spins;
+        while !self.is_ready(awaited) {
+            if spins == 0 {
+                return false;
+            }
+            spins -= 1;
+            std::hint::spin_loop();
+        }
+        true
+    }
+
+    /// The second stage: lets other ranks have the core, for about `limit` at most.
+    pub fn give_way(&mut self, awaited: Awaited, limit: Duration) -> bool {
+        let mut start = None;
+        loop {
+            for _ in 0..YIELDS_PER_CLOCK {
+                std::thread::yield_now();
+                if self.is_ready(awaited) {
+                    return true;
+                }
+            }
+            if start.get_or_insert_with(Instant::now).elapsed() >= limit {
+                return false;
+            }
+        }
+    }
+
+    /// The last stage: sleeps until any member publishes or releases, or for about `limit`.
+    pub fn sleep(&mut self, awaited: Awaited, limit: Duration) -> bool {
+        let bell = self.bell().fetch_or(1, SeqCst) | 1;
+        for nap in [FIRST_NAP.min(limit), limit.saturating_sub(FIRST_NAP)] {
+            if self.is_ready(awaited) {
+                return true;
+            }
+            let nap = futex::Timespec::try_from(nap).unwrap_or_default();
+            // It returns at once if the bell has rung since.
+            _ = futex::wait(self.bell(), futex::Flags::empty(), bell, Some(&nap));
+        }
+        self.is_ready(awaited)
+    }
+}

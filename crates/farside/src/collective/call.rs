@@ -1,0 +1,184 @@
+//! Checks a collective against the buffers that it was given.
+
+use std::sync::Arc;
+
+use super::operator::sealed::Reducer;
+use super::shape::{Counts, Kind, Shape};
+use super::signature::Signature;
+use super::{ElementType, Op};
+use crate::memory::shared::{Span, SpanMut};
+use crate::{Error, ErrorKind, Result};
+
+/// A `Collective` without its type.
+#[derive(Clone, Debug)]
+pub(super) struct Recipe {
+    pub kind: Kind,
+    pub root: usize,
+    pub element: Option<ElementType>,
+    pub unit: usize,
+    pub reducer: Reducer,
+    pub counts: Option<Arc<Counts>>,
+}
+
+/// A call's memory.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Buffers<'a> {
+    /// The same as `output` in place.
+    pub input: Span<'a>,
+    pub output: SpanMut<'a>,
+    pub in_place: bool,
+}
+
+impl<'a> Buffers<'a> {
+    #[inline(always)]
+    pub fn apart(input: Span<'a>, output: SpanMut<'a>) -> Self {
+        Self { input, output, in_place: false }
+    }
+
+    #[inline(always)]
+    pub fn in_place(data: SpanMut<'a>) -> Self {
+        Self { input: data.readable(), output: data, in_place: true }
+    }
+
+    /// # Safety
+    /// The memory must stay valid until the call that uses it has ended.
+    pub unsafe fn extend(self) -> Buffers<'static> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            Buffers {
+                input: self.input.extend(),
+                output: self.output.extend(),
+                in_place: self.in_place,
+            }
+        }
+    }
+}
+
+impl Recipe {
+    #[inline(always)]
+    pub fn op(&self) -> Option<Op> {
+        match self.reducer {
+            Reducer::BuiltIn(op) => Some(op),
+            _ => None,
+        }
+    }
+
+    /// Without the counts of a variable-count form.
+    #[inline(always)]
+    pub fn signature_for(&self, len: usize) -> Signature {
+        Signature::new(self.kind, self.op(), self.element, self.unit, self.root, len)
+    }
+
+    pub fn signature(&self, shape: &Shape) -> Signature {
+        let signature = self.signature_for(shape.len);
+        match self.counts.as_deref() {
+            None => signature,
+            Some(Counts { blocks, received: None }) => signature.with_counts(blocks),
+            Some(_) => signature.with_counts(&[]),
+        }
+    }
+
+    /// A shape whose extents lie inside `buffers`.
+    pub fn shape(&self, buffers: &Buffers, rank: usize, size: usize) -> Result<Shape> {
+        self.fit(buffers, rank, size).map_err(|why| {
+            let name =
+                format!("{}{}", self.kind.name(), if self.counts.is_some() { "v" } else { "" });
+            Error::new(
+                ErrorKind::InvalidInput,
+                format!("cannot {name} on rank {rank} of {size}: {why}"),
+            )
+        })
+    }
+
+    fn fit(&self, buffers: &Buffers, rank: usize, size: usize) -> Result<Shape, String> {
+        self.check(rank, size)?;
+        let (input, output, in_place) =
+            (buffers.input.len(), buffers.output.len(), buffers.in_place);
+        // The buffer that gives the length, and how many blocks it holds.
+        let whole_in_place = in_place && (rank == self.root || !self.kind.has_root());
+        let (bytes, blocks) = match self.kind {
+            _ if self.counts.is_some() => (0, 1),
+            Kind::Barrier => (0, 1),
+            Kind::Broadcast => (output, 1),
+            Kind::Reduce | Kind::Allreduce => (input, 1),
+            Kind::Alltoall => (input, size),
+            _ if whole_in_place => (output, size),
+            Kind::Gather | Kind::Allgather => (input, 1),
+            Kind::Scatter | Kind::ReduceScatter => (output, 1),
+        };
+        if !bytes.is_multiple_of(self.unit) {
+            return Err(format!(
+                "{bytes} bytes are not a whole number of {}-byte elements",
+                self.unit
+            ));
+        }
+        if blocks > 1 && !(bytes / self.unit).is_multiple_of(blocks) {
+            return Err(format!(
+                "{} elements do not make {blocks} equal blocks",
+                bytes / self.unit
+            ));
+        }
+        let shape = Shape {
+            kind: self.kind,
+            root: self.root,
+            unit: self.unit,
+            len: bytes / blocks,
+            counts: self.counts.clone(),
+            in_place,
+            average: self.op() == Some(Op::Average),
+        };
+        let (reads, writes) = shape.lens(rank, size);
+        let needs = match in_place {
+            true => [("buffer", output, reads.max(writes)), ("", 0, None)],
+            false => [("input", input, reads), ("output", output, writes)],
+        };
+        for (name, has, needs) in needs {
+            if let Some(needs) = needs.filter(|needs| *needs != has) {
+                let (count, wanted) = (has / self.unit, needs / self.unit);
+                return Err(format!(
+                    "the {name} has {count} elements ({has} bytes), but must have {wanted}"
+                ));
+            }
+        }
+        let (from, to) = (buffers.input.start().addr().get(), buffers.output.start().addr().get());
+        if !in_place && from.max(to) < (from + reads.unwrap_or(0)).min(to + writes.unwrap_or(0)) {
+            return Err("the input and the output overlap (use the in-place form)".into());
+        }
+        Ok(shape)
+    }
+
+    fn check(&self, rank: usize, size: usize) -> Result<(), String> {
+        if self.root >= size {
+            return Err(format!("the root is {}, but ranks go from 0 to {}", self.root, size - 1));
+        }
+        if self.unit == 0 {
+            return Err("the element type has no bytes".into());
+        }
+        if let Some((op, element)) = self.op().zip(self.element)
+            && element.is_float()
+            && !op.takes_floats()
+        {
+            return Err(format!("{op:?} takes integers, not {element}"));
+        }
+        let Some(Counts { blocks, received }) = self.counts.as_deref() else {
+            return Ok(());
+        };
+        if let Some(counts) = received.iter().chain([blocks]).find(|counts| counts.len() != size) {
+            return Err(format!("there are {} counts, and each rank needs one", counts.len()));
+        }
+        if blocks
+            .iter()
+            .try_fold(0, |sum: usize, count| sum.checked_add(count.checked_mul(self.unit)?))
+            .is_none_or(|bytes| bytes > isize::MAX as usize / 4)
+        {
+            return Err("the counts add up to more than any memory holds".into());
+        }
+        match received {
+            Some(received) if received[rank] != blocks[rank] => Err(format!(
+                "the rank sends itself {} elements, but expects {} from itself",
+                blocks[rank], received[rank]
+            )),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,146 @@
+//! A collective operation as a value.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::call::Recipe;
+use super::operator::sealed::Reducer;
+use super::shape::{Counts, Kind};
+use super::{ElementType, Operator};
+use crate::Plain;
+
+/// What a team is to do with elements of type `T`: a description for [`Team::run`](crate::Team::run),
+/// [`Team::start`](crate::Team::start) and [`Team::plan`](crate::Team::plan).
+///
+/// Buffers hold one block a rank, in rank order and without gaps. A buffer that a rank has no use
+/// for, such as a gather's output off the root, is ignored and may be empty. In place, the one buffer
+/// is the larger of the two, and the smaller is the rank's own block inside it.
+///
+/// ```
+/// use farside::{Collective, Op, Team};
+///
+/// let team = Team::from_env()?;
+/// let pending = team.start_in_place(&Collective::allreduce(Op::Sum), vec![1u32; 1000]);
+/// assert_eq!(pending.wait()?[0] as usize, team.size());
+/// # Ok::<(), farside::Error>(())
+/// ```
+pub struct Collective<T> {
+    pub(super) recipe: Recipe,
+    elements: PhantomData<fn(T)>,
+}
+
+impl<T: Plain> Collective<T> {
+    #[inline(always)]
+    fn new(kind: Kind, root: usize, reducer: Reducer) -> Self {
+        let (element, unit) = (ElementType::of::<T>(), size_of::<T>());
+        Self {
+            recipe: Recipe { kind, root, element, unit, reducer, counts: None },
+            elements: PhantomData,
+        }
+    }
+
+    fn varied(mut self, blocks: &[usize], received: Option<&[usize]>) -> Self {
+        let counts = Counts { blocks: blocks.to_vec(), received: received.map(<[_]>::to_vec) };
+        self.recipe.counts = Some(Arc::new(counts));
+        self
+    }
+
+    /// Copies the root's input to every rank's output.
+    #[inline(always)]
+    pub fn broadcast(root: usize) -> Self {
+        Self::new(Kind::Broadcast, root, Reducer::None)
+    }
+
+    /// Combines all ranks' inputs, element by element, into the root's output.
+    #[inline(always)]
+    pub fn reduce(op: impl Operator<T>, root: usize) -> Self {
+        Self::new(Kind::Reduce, root, op.reducer())
+    }
+
+    /// Combines all ranks' inputs, element by element, into every rank's output.
+    #[inline(always)]
+    pub fn allreduce(op: impl Operator<T>) -> Self {
+        Self::new(Kind::Allreduce, 0, op.reducer())
+    }
+
+    /// Combines all ranks' inputs, and gives each rank its block of the result.
+    #[inline(always)]
+    pub fn reduce_scatter(op: impl Operator<T>) -> Self {
+        Self::new(Kind::ReduceScatter, 0, op.reducer())
+    }
+
+    /// Makes each rank's input its block of the root's output.
+    #[inline(always)]
+    pub fn gather(root: usize) -> Self {
+        Self::new(Kind::Gather, root, Reducer::None)
+    }
+
+    /// Gives each rank its block of the root's input.
+    #[inline(always)]
+    pub fn scatter(root: usize) -> Self {
+        Self::new(Kind::Scatter, root, Reducer::None)
+    }
+
+    /// Makes each rank's input its block of every rank's output.
+    #[inline(always)]
+    pub fn allgather() -> Self {
+        Self::new(Kind::Allgather, 0, Reducer::None)
+    }
+
+    /// Makes block `j` of rank `i`'s input block `i` of rank `j`'s output.
+    #[inline(always)]
+    pub fn alltoall() -> Self {
+        Self::new(Kind::Alltoall, 0, Reducer::None)
+    }
+
+    /// A gather in which rank `i` has `counts[i]` elements. Every rank gives the same counts.
+    pub fn gatherv(counts: &[usize], root: usize) -> Self {
+        Self::gather(root).varied(counts, None)
+    }
+
+    /// A scatter in which rank `i` gets `counts[i]` elements. Every rank gives the same counts.
+    pub fn scatterv(counts: &[usize], root: usize) -> Self {
+        Self::scatter(root).varied(counts, None)
+    }
+
+    /// An allgather in which rank `i` has `counts[i]` elements. Every rank gives the same counts.
+    pub fn allgatherv(counts: &[usize]) -> Self {
+        Self::allgather().varied(counts, None)
+    }
+
+    /// An alltoall in which this rank sends `sent[i]` elements to rank `i`, and gets `received[i]` from it.
+    pub fn alltoallv(sent: &[usize], received: &[usize]) -> Self {
+        Self::alltoall().varied(sent, Some(received))
+    }
+}
+
+impl Collective<u8> {
+    /// Ends on no rank before all have begun it. It takes no buffers, and flushes no puts.
+    #[inline(always)]
+    pub fn barrier() -> Self {
+        Self::new(Kind::Barrier, 0, Reducer::None)
+    }
+
+    /// Treats the bytes as elements of a type chosen at run time. Counts are in those elements, and
+    /// the buffers need no alignment. A user's function over bytes still sees bytes.
+    #[must_use]
+    pub fn elements(mut self, element: ElementType) -> Self {
+        if self.recipe.kind != Kind::Barrier {
+            (self.recipe.element, self.recipe.unit) = (Some(element), element.size());
+        }
+        self
+    }
+}
+
+impl<T> Clone for Collective<T> {
+    fn clone(&self) -> Self {
+        Self { recipe: self.recipe.clone(), elements: PhantomData }
+    }
+}
+
+impl<T> fmt::Debug for Collective<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Collective").field(&self.recipe).finish()
+    }
+}

@@ -1,0 +1,253 @@
+//! Runs one schedule at a time, over the board and over endpoints. It can stop at any wait, and go
+//! on later on another thread.
+
+mod transfers;
+
+use std::sync::Arc;
+
+use transfers::{Direction, Transfers};
+
+use super::ElementType;
+use super::arithmetic::{divide, kernel_for};
+use super::board::{Awaited, Board};
+use super::call::Buffers;
+use super::operator::sealed::Reducer;
+use super::patience::{Patience, Stall};
+use super::schedule::{Area, Extent, Schedule, Step};
+use super::state::Facts;
+use super::tuning::{KEPT_SCRATCH, STREAMING_TILE};
+use crate::memory::local::sealed::Write;
+use crate::memory::reduce::{self, Kernel};
+use crate::memory::shared::{Span, SpanMut};
+use crate::{Buf, Error, ErrorKind, Result};
+
+/// A call that has its place in the team's order.
+pub(super) struct Task {
+    pub call: u64,
+    /// Of the team's calls up to this one. It marks all the call's data.
+    pub digest: u64,
+    pub schedule: Arc<Schedule>,
+    /// Valid until the call has ended.
+    pub buffers: Buffers<'static>,
+    pub element: Option<ElementType>,
+    pub unit: usize,
+    pub reducer: Reducer,
+}
+
+pub(super) struct Executor {
+    pub board: Option<Board>,
+    transfers: Transfers,
+    /// The present call's next step, once it has all that it needs to begin.
+    next: Option<usize>,
+    stall: Stall,
+    scratch: Option<Buf>,
+    tile: Tile,
+}
+
+#[repr(align(64))]
+struct Tile([u8; STREAMING_TILE]);
+
+impl Executor {
+    pub fn new(board: Option<Board>) -> Self {
+        Self {
+            board,
+            transfers: Transfers::default(),
+            next: None,
+            stall: Stall::default(),
+            scratch: None,
+            tile: Tile([0; STREAMING_TILE]),
+        }
+    }
+
+    /// False if patience ran out, and then the same task must come next. Otherwise the call has
+    /// ended, and nothing uses its buffers any more. It does not unwind.
+    pub fn advance(&mut self, facts: &Facts, task: &Task, patience: Patience) -> Result<bool> {
+        let outcome = match self.take_steps(facts, task, patience) {
+            Ok(false) => return Ok(false),
+            Ok(true) => {
+                if let Some(board) = &mut self.board {
+                    board.round += u64::from(task.schedule.rounds);
+                }
+                facts.ledger.finish(task.call);
+                Ok(true)
+            }
+            Err(error) => {
+                let error = facts.fail(task.call, error);
+                self.transfers.cancel_all(facts);
+                Err(error)
+            }
+        };
+        self.next = None;
+        self.transfers.rewind();
+        self.scratch.take_if(|scratch| scratch.len() > KEPT_SCRATCH);
+        outcome
+    }
+
+    fn begin(&mut self, facts: &Facts, task: &Task, patience: Patience) -> Result<bool> {
+        facts.admit(task.call)?;
+        let needed = task.schedule.scratch;
+        if self.scratch.as_ref().map_or(0, |scratch| scratch.len()) < needed {
+            self.scratch = None;
+            self.scratch = Some(facts.mesh.context().buf(needed)?);
+        }
+        self.transfers.connect(facts, task, &mut self.stall, patience)
+    }
+
+    fn take_steps(&mut self, facts: &Facts, task: &Task, patience: Patience) -> Result<bool> {
+        if self.next.is_none() && !self.begin(facts, task, patience)? {
+            return Ok(false);
+        }
+        let Self { board, transfers, next, stall, scratch, tile } = self;
+        let next = next.get_or_insert(0);
+        let scratch = scratch.as_mut().map_or(Span::EMPTY, Write::span_mut);
+        // SAFETY: the scratch is replaced only between calls, when no transfer is in flight.
+        let private = Private { buffers: task.buffers, scratch: unsafe { scratch.extend() } };
+        let kernel = match (&task.reducer, task.element) {
+            (Reducer::BuiltIn(op), Some(element)) => Some(kernel_for(element, *op)),
+            _ => None,
+        };
+        let first = board.as_ref().map_or(0, |board| board.round);
+        let absolute = |round: u32| first + u64::from(round);
+
+        while let Some(&step) = task.schedule.steps.get(*next) {
+            let memory = Memory { private, board: board.as_ref() };
+            let mut awaited = None;
+            match step {
+                Step::Send { .. } | Step::Recv { .. } => {
+                    *next +=
+                        transfers.start(facts, task, private, &task.schedule.steps[*next..])?;
+                    continue;
+                }
+                Step::AwaitSends(count) | Step::AwaitRecvs(count) => {
+                    let direction = match step {
+                        Step::AwaitSends(_) => Direction::Out,
+                        _ => Direction::In,
+                    };
+                    if !transfers.wait(facts, task, direction, count, stall, patience)? {
+                        return Ok(false);
+                    }
+                }
+                Step::Copy { to, from, stream: false } => {
+                    memory.target(to).copy_from(memory.source(from));
+                }
+                Step::Copy { to, from, stream: true } => {
+                    reduce::stream(memory.target(to), memory.source(from));
+                }
+                Step::Reduce { to, left, right, stream } => {
+                    let operands = [memory.source(left), memory.source(right)];
+                    let tile = stream.then(|| Span::of_mut(&mut tile.0));
+                    combine(facts, task, kernel, memory.target(to), operands, tile)?;
+                }
+                Step::Divide(sums) => {
+                    if let Some(element) = task.element {
+                        divide(element, memory.target(sums), facts.topology.size());
+                    }
+                }
+                Step::Claim { round, inline } => {
+                    awaited = Some(Awaited::Room { round: absolute(round), inline });
+                }
+                Step::Expect { member, round } => {
+                    let (member, round) = (member.into(), absolute(round));
+                    awaited = Some(Awaited::Flag { member, round, digest: task.digest });
+                }
+                Step::Publish { round } => memory.board().publish(absolute(round), task.digest),
+                Step::Release { rounds } => memory.board().release(absolute(rounds)),
+            }
+            if let Some((awaited, board)) = awaited.zip(board.as_mut()) {
+                let is_ready = match patience {
+                    Patience::None => board.is_ready(awaited),
+                    _ => board.spin(awaited),
+                };
+                if !is_ready && !stall.on_board(facts, task.call, board, awaited, patience)? {
+                    return Ok(false);
+                }
+                stall.end();
+            }
+            *next += 1;
+        }
+        Ok(true)
+    }
+}
+
+#[inline]
+fn combine(
+    facts: &Facts,
+    task: &Task,
+    kernel: Option<Kernel>,
+    to: SpanMut<'_>,
+    [left, right]: [Span<'_>; 2],
+    tile: Option<SpanMut<'_>>,
+) -> Result<()> {
+    match (kernel, tile, &task.reducer) {
+        (Some(kernel), None, _) => kernel.combine(to, left, right),
+        (Some(kernel), Some(tile), _) => kernel.combine_streaming(to, left, right, tile),
+        (None, _, Reducer::Custom(function)) if function.combine(to, left, right) => {}
+        _ => return Err(panicked(facts, "the reduction's function")),
+    }
+    Ok(())
+}
+
+#[cold]
+fn panicked(facts: &Facts, what: &str) -> Error {
+    let text = format!("{what} panicked on rank {} (see its output)", facts.ledger.rank);
+    Error::new(ErrorKind::Cancelled, text)
+}
+
+/// The memory of a call that no other rank can reach.
+#[derive(Clone, Copy)]
+struct Private {
+    buffers: Buffers<'static>,
+    scratch: SpanMut<'static>,
+}
+
+impl Private {
+    #[inline(always)]
+    fn source(self, extent: Extent) -> Span<'static> {
+        match extent.area {
+            Area::Input => self.buffers.input.skip(extent.offset).first(extent.len),
+            _ => self.target(extent).readable(),
+        }
+    }
+
+    /// No schedule writes its input or transfers a slot, so those give no bytes.
+    #[inline(always)]
+    fn target(self, extent: Extent) -> SpanMut<'static> {
+        let whole = match extent.area {
+            Area::Output => self.buffers.output,
+            Area::Scratch => self.scratch,
+            Area::Input | Area::Slot { .. } => Span::EMPTY,
+        };
+        whole.skip(extent.offset).first(extent.len)
+    }
+}
+
+/// All that a call's steps can name.
+struct Memory<'a> {
+    private: Private,
+    board: Option<&'a Board>,
+}
+
+impl<'a> Memory<'a> {
+    #[inline(always)]
+    fn board(&self) -> &'a Board {
+        self.board.expect("only ranks that share a board get steps on it")
+    }
+
+    #[inline(always)]
+    fn source(&self, extent: Extent) -> Span<'a> {
+        match extent.area {
+            Area::Slot { .. } => self.target(extent).readable(),
+            _ => self.private.source(extent),
+        }
+    }
+
+    #[inline(always)]
+    fn target(&self, extent: Extent) -> SpanMut<'a> {
+        let Area::Slot { member, round, inline } = extent.area else {
+            return self.private.target(extent);
+        };
+        let board = self.board();
+        let slot = board.slot(member.into(), board.round + u64::from(round), inline);
+        slot.skip(extent.offset).first(extent.len)
+    }
+}

@@ -1,0 +1,202 @@
+//! Arithmetic straight out of memory that a peer can write.
+//!
+//! Values are read once into locals, every bit pattern is a valid value, and no address depends on
+//! one. So a peer that writes at the wrong time causes a wrong number and nothing worse.
+
+use std::hint::black_box;
+
+use super::shared::{Span, SpanMut};
+use crate::Plain;
+
+/// How two numbers combine into one.
+pub(crate) trait Rule {
+    type Number: Plain;
+
+    fn apply(left: Self::Number, right: Self::Number) -> Self::Number;
+}
+
+/// A [`Rule`] compiled for this CPU. The function needs `len` valid bytes at each pointer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Kernel(unsafe fn(to: *mut u8, left: *const u8, right: *const u8, len: usize));
+
+impl Kernel {
+    pub(crate) fn new<R: Rule>() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        {
+            if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512dq") {
+                return Self(with_avx512::<R>);
+            }
+            if is_x86_feature_detected!("avx2") {
+                return Self(with_avx2::<R>);
+            }
+        }
+        Self(portable::<R>)
+    }
+
+    /// Combines as many numbers as all three have, at any alignment. `to` may be one of the operands.
+    #[inline(always)]
+    pub(crate) fn combine(self, to: SpanMut<'_>, left: Span<'_>, right: Span<'_>) {
+        let len = to.len().min(left.len()).min(right.len());
+        // SAFETY: each span has `len` bytes, and `new` saw that the CPU has the instructions.
+        unsafe { self.0(to.start().as_ptr(), left.start().as_ptr(), right.start().as_ptr(), len) }
+    }
+
+    /// The same, with results that pass through `tile` and then go around the caches.
+    pub(crate) fn combine_streaming(
+        self,
+        to: SpanMut<'_>,
+        left: Span<'_>,
+        right: Span<'_>,
+        tile: SpanMut<'_>,
+    ) {
+        // Tiles start at cache lines, unless that could split a number.
+        let lead = to.start().addr().get().wrapping_neg() % 64;
+        let mut at = if lead.is_multiple_of(8) { lead } else { 0 };
+        self.combine(to.first(at), left, right);
+        while at < to.len() {
+            self.combine(tile, left.skip(at), right.skip(at));
+            stream_unfenced(to.skip(at), tile.readable());
+            at += tile.len();
+        }
+        fence_streams();
+    }
+}
+
+macro_rules! kernel {
+    ($(#[$attribute:meta])* $name:ident) => {
+        $(#[$attribute])*
+        #[inline(never)]
+        unsafe fn $name<R: Rule>(to: *mut u8, left: *const u8, right: *const u8, len: usize) {
+            // SAFETY: the caller gives `len` valid bytes at each pointer.
+            unsafe { combine::<R>(to.cast(), left.cast(), right.cast(), len) }
+        }
+    };
+}
+
+kernel!(portable);
+#[cfg(target_arch = "x86_64")]
+kernel!(
+    #[target_feature(enable = "avx2")]
+    with_avx2
+);
+#[cfg(target_arch = "x86_64")]
+kernel!(
+    #[target_feature(enable = "avx512bw,avx512dq")]
+    with_avx512
+);
+
+/// Whole blocks pass through locals, so the compiler vectorises without proving that `to` is apart.
+#[inline(always)]
+unsafe fn combine<R: Rule>(
+    to: *mut R::Number,
+    left: *const R::Number,
+    right: *const R::Number,
+    len: usize,
+) {
+    const BLOCK: usize = 32;
+    let count = len / size_of::<R::Number>();
+    let mut at = 0;
+    // SAFETY: every index is below `count`, and the accesses need no alignment.
+    unsafe {
+        while at + BLOCK <= count {
+            let mut block = left.add(at).cast::<[R::Number; BLOCK]>().read_unaligned();
+            let other = right.add(at).cast::<[R::Number; BLOCK]>().read_unaligned();
+            for lane in 0..BLOCK {
+                block[lane] = R::apply(block[lane], other[lane]);
+            }
+            to.add(at).cast::<[R::Number; BLOCK]>().write_unaligned(block);
+            at += BLOCK;
+        }
+        for at in at..at + count % BLOCK {
+            let value = R::apply(left.add(at).read_unaligned(), right.add(at).read_unaligned());
+            to.add(at).write_unaligned(value);
+        }
+    }
+}
+
+/// As [`Kernel::combine`], with a user's function. That may branch on a value, so each is made private first.
+pub(crate) fn combine_with<T: Plain>(
+    function: impl Fn(T, T) -> T,
+    to: SpanMut<'_>,
+    left: Span<'_>,
+    right: Span<'_>,
+) {
+    let len = to.len().min(left.len()).min(right.len());
+    let [to, left, right] =
+        [to.start(), left.start(), right.start()].map(|start| start.cast::<T>());
+    for at in 0..len.checked_div(size_of::<T>()).unwrap_or(0) {
+        // SAFETY: the element lies in each span, and any bytes are a valid `T`.
+        unsafe {
+            let (a, b) = black_box((left.add(at).read_unaligned(), right.add(at).read_unaligned()));
+            to.add(at).write_unaligned(function(a, b));
+        }
+    }
+}
+
+/// Replaces each of the numbers in `numbers` with what `function` makes of it.
+#[inline(never)]
+pub(crate) fn map<T: Plain>(numbers: SpanMut<'_>, function: impl Fn(T) -> T) {
+    let start = numbers.start().cast::<T>();
+    for at in 0..numbers.len() / size_of::<T>() {
+        // SAFETY: the element lies in the span, and any bytes are a valid `T`.
+        unsafe { start.add(at).write_unaligned(function(start.add(at).read_unaligned())) }
+    }
+}
+
+/// Copies around the caches, which saves reading lines that are only going to be overwritten.
+pub(crate) fn stream(to: SpanMut<'_>, from: Span<'_>) {
+    stream_unfenced(to, from);
+    fence_streams();
+}
+
+fn stream_unfenced(to: SpanMut<'_>, from: Span<'_>) {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        let to = to.first(from.len());
+        let start = (to.start().addr().get().wrapping_neg() % 64).min(to.len());
+        let end = start + (to.len() - start) / 64 * 64;
+        to.first(start).copy_from(from);
+        // SAFETY: the CPU has AVX2. Both spans hold `start..end`, which in `to` is whole cache lines.
+        unsafe {
+            stream_lines(
+                to.skip(start).start().as_ptr(),
+                from.skip(start).start().as_ptr(),
+                end - start,
+            )
+        };
+        return to.skip(end).copy_from(from.skip(end));
+    }
+    to.copy_from(from);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+#[inline(never)]
+unsafe fn stream_lines(to: *mut u8, from: *const u8, len: usize) {
+    use std::arch::x86_64::{_mm256_loadu_si256, _mm256_stream_si256};
+    for at in (0..len / 32).map(|index| index * 32) {
+        // SAFETY: the caller gives `len` valid bytes at both, and `to` is aligned.
+        unsafe { _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast())) }
+    }
+}
+
+/// Orders streamed stores before whatever follows.
+fn fence_streams() {
+    // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
+/// Asks for the cache line at `address`, ready to be written. Only a hint: it cannot fault.
+#[inline(always)]
+pub(crate) fn prefetch_for_write(address: *const u8) {
+    // SAFETY: a prefetch changes nothing that a program can observe.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}

@@ -1,0 +1,159 @@
+//! Started collectives and plans.
+
+use std::alloc::{GlobalAlloc, Layout as Allocation, System};
+use std::cell::Cell;
+use std::future::Future;
+use std::pin::pin;
+use std::sync::{Arc, mpsc};
+use std::task::{Context, Poll, Wake};
+use std::time::Duration;
+
+use farside::{Collective, ErrorKind, Foreign, Op};
+use rustix::time::{ClockId, clock_gettime};
+
+use crate::job::{LAYOUTS, Layout, hold, report, team_job};
+
+#[test]
+fn a_started_16_mib_allreduce_is_done_at_the_first_look() {
+    struct Signal(mpsc::Sender<()>);
+    impl Drop for Signal {
+        fn drop(&mut self) {
+            _ = self.0.send(());
+        }
+    }
+    let job = team_job(|team| {
+        let pending = team.start_in_place(&Collective::allreduce(Op::Sum), vec![1f32; 4 << 20]);
+        // Calls end in order, and a detached one drops its buffer when it ends. So this thread can
+        // sleep for just as long as it takes, without a call that might do the work itself.
+        let (sender, ended) = mpsc::channel();
+        // SAFETY: there are no bytes.
+        let nothing = unsafe { Foreign::new(std::ptr::null_mut(), 0, Signal(sender)) };
+        drop(team.start_in_place(&Collective::barrier(), nothing));
+        ended.recv().unwrap();
+        assert!(pending.is_done());
+        assert!(pending.wait().unwrap().iter().all(|sum| *sum == 2.0));
+    });
+    job.on(Layout::Shm).run(2);
+    job.on(Layout::Tcp).run(2);
+}
+
+#[test]
+fn many_collectives_in_flight_can_be_awaited_in_any_order_from_any_thread() {
+    let job = team_job(|team| {
+        let start = |index: usize| {
+            team.start_in_place(&Collective::allreduce(Op::Sum), vec![index as u32; index * 400])
+        };
+        let all: Vec<_> = (0..60).map(start).collect();
+        std::thread::scope(|scope| {
+            for (index, pending) in all.into_iter().enumerate().rev() {
+                match index % 10 {
+                    0 => drop(pending),
+                    1 => std::mem::forget(pending),
+                    _ => drop(scope.spawn(move || {
+                        assert_eq!(pending.wait().unwrap(), vec![4 * index as u32; index * 400])
+                    })),
+                }
+            }
+            team.barrier().unwrap();
+        });
+    });
+    LAYOUTS.into_iter().for_each(|layout| drop(job.on(layout).run(4)));
+}
+
+#[test]
+fn a_pending_collective_is_a_future() {
+    struct Unpark(std::thread::Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let job = team_job(|team| {
+        std::thread::sleep(Duration::from_millis(50 * team.rank() as u64));
+        let mut buffer = team.context().buf(2).unwrap();
+        buffer[team.rank()] = 5 + team.rank() as u8;
+        let mut future = pin!(team.start_in_place(&Collective::<u8>::allgather(), buffer));
+        let waker = Arc::new(Unpark(std::thread::current())).into();
+        loop {
+            match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+                Poll::Ready(buffer) => break assert_eq!(buffer.unwrap()[..], [5, 6]),
+                Poll::Pending => std::thread::park(),
+            }
+        }
+    });
+    job.run(2);
+}
+
+thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+#[global_allocator]
+static COUNTING: Counting = Counting;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Allocation) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promise is passed on.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Allocation) {
+        // SAFETY: the caller's promise is passed on.
+        unsafe { System.dealloc(start, layout) }
+    }
+}
+
+#[test]
+fn a_plan_and_a_repeated_blocking_call_allocate_nothing() {
+    let job = team_job(|team| {
+        let mut plan = team
+            .plan(&Collective::allreduce(Op::Sum), vec![0u64; 20_000], vec![0; 20_000])
+            .unwrap();
+        let mut large = vec![0u8; 50_000];
+        // Queues grow to their size at first, and a long stall is looked into, so the best batch counts.
+        let batches = (0..20).map(|_| {
+            let before = ALLOCATIONS.get();
+            for step in 0..5 {
+                plan.buffers().0.fill(step);
+                plan.start().unwrap();
+                plan.wait().unwrap();
+                assert!(plan.buffers().1.iter().all(|sum| *sum == 2 * step));
+                team.allreduce(&mut [1.0], Op::Sum).unwrap();
+                team.allreduce(&mut large, Op::Max).unwrap();
+            }
+            ALLOCATIONS.get() - before
+        });
+        assert_eq!(batches.min(), Some(0));
+        plan.buffers().1.pop();
+        assert_eq!(plan.start().unwrap_err().kind(), ErrorKind::InvalidInput);
+    });
+    job.on(Layout::Shm).run(2);
+    job.on(Layout::Tcp).run(2);
+}
+
+#[test]
+fn a_wait_that_times_out_cancels_nothing_and_an_idle_waiter_sleeps() {
+    let job = team_job(|team| {
+        team.barrier().unwrap();
+        if team.rank() == 1 {
+            hold();
+            return team.allreduce(&mut [2u8], Op::Sum).unwrap();
+        }
+        let pending = team.start_in_place(&Collective::allreduce(Op::Sum), vec![1u8]);
+        assert!(!pending.wait_timeout(Duration::from_millis(100)));
+        let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
+        let before = used();
+        assert!(!pending.wait_timeout(Duration::from_millis(1500)));
+        report((used() - before).as_micros());
+        assert_eq!(pending.wait().unwrap(), [3]);
+    });
+    for mut ranks in [Layout::Shm, Layout::Tcp].map(|layout| job.on(layout).start(2, 0..2)) {
+        let micros: u64 = ranks.0[0].next_report().parse().unwrap();
+        // Five times the 1% that is promised.
+        assert!(micros < 75_000, "an idle waiter used {micros} us in 1.5 s");
+        ranks.0[1].release();
+        ranks.finish();
+    }
+}

@@ -1,0 +1,252 @@
+//! Ranks that die, stop, leave, abort or disagree. Time limits are five times what is promised.
+
+use std::time::{Duration, Instant};
+
+use farside::{Collective, ErrorKind, Op, Result, Team};
+use rustix::process::Signal;
+
+use crate::job::{LAYOUTS, Layout, Ranks, hold, report, team_job, variable};
+
+fn reduce_until_failure(team: Team) {
+    let mut data = vec![1u32; variable("FARSIDE_TEST_COUNT")];
+    team.barrier().unwrap();
+    report("running");
+    loop {
+        if let Err(error) = team.allreduce(&mut data, Op::Max) {
+            report(format_args!("{error:?}"));
+            assert_eq!(team.barrier().unwrap_err().to_string(), error.to_string());
+            return;
+        }
+    }
+}
+
+fn strike(mut ranks: Ranks, victim: usize, signal: Signal, limit: Duration) {
+    ranks.0.iter().for_each(|rank| assert_eq!(rank.next_report(), "running"));
+    let process = ranks.0.remove(victim);
+    process.signal(signal);
+    let start = Instant::now();
+    for rank in &ranks.0 {
+        let error = rank.next_report();
+        assert!(error.starts_with(&format!("PeerLost: rank {victim} is lost")), "{error}");
+    }
+    assert!(start.elapsed() < limit, "it took {:?}", start.elapsed());
+    ranks.finish();
+}
+
+#[test]
+fn every_survivor_names_a_killed_rank() {
+    let job = team_job(|team| reduce_until_failure(team));
+    for layout in LAYOUTS {
+        for (victim, count) in [(0, 1), (3, 1), (2, 300_000)] {
+            let ranks = job.on(layout).env("FARSIDE_TEST_COUNT", count).start(4, 0..4);
+            strike(ranks, victim, Signal::KILL, Duration::from_secs(10));
+        }
+    }
+}
+
+#[test]
+fn every_survivor_names_a_stopped_rank_at_the_peer_timeout() {
+    let job = team_job(|team| reduce_until_failure(team))
+        .env("FARSIDE_TEST_COUNT", 1)
+        .env("FARSIDE_PEER_TIMEOUT", "2s");
+    for (layout, victim) in [(Layout::Shm, 0), (Layout::Tcp, 3)] {
+        strike(job.on(layout).start(4, 0..4), victim, Signal::STOP, Duration::from_secs(10));
+    }
+}
+
+#[test]
+fn a_rank_that_only_computes_past_the_peer_timeout_is_not_lost() {
+    let job = team_job(|team| {
+        std::thread::sleep(Duration::from_secs(if team.rank() == 3 { 4 } else { 0 }));
+        team.barrier().unwrap();
+    });
+    for ranks in
+        LAYOUTS.map(|layout| job.on(layout).env("FARSIDE_PEER_TIMEOUT", "2s").start(4, 0..4))
+    {
+        ranks.finish();
+    }
+}
+
+#[test]
+fn a_sub_team_outlives_a_rank_outside_it() {
+    let job = team_job(|team| {
+        let part = team.split((team.rank() == 0).into(), 0).unwrap();
+        team.barrier().unwrap();
+        if team.rank() == 0 {
+            std::process::exit(0);
+        }
+        assert_eq!(team.barrier().unwrap_err().kind(), ErrorKind::PeerLost);
+        crate::reference::check_all(&part, 5, 0..1);
+    });
+    LAYOUTS.into_iter().for_each(|layout| drop(job.on(layout).run(4)));
+}
+
+#[test]
+fn a_rank_that_leaves_early_fails_only_the_calls_that_it_missed() {
+    let job = team_job(|team| {
+        let mut data = [team.rank() as u8];
+        std::thread::sleep(Duration::from_millis(if team.rank() == 2 { 0 } else { 400 }));
+        team.broadcast(&mut data, 2).unwrap();
+        assert_eq!(data, [2]);
+        if team.rank() != 2 {
+            let error = team.barrier().unwrap_err();
+            assert!(
+                error.kind() == ErrorKind::Closed && error.to_string().contains("rank 2 left"),
+                "{error:?}"
+            );
+        }
+    });
+    for ranks in LAYOUTS.map(|layout| job.on(layout).start(4, 0..4)) {
+        ranks.finish();
+    }
+}
+
+#[test]
+fn an_abort_from_another_thread_ends_the_wait_of_every_rank() {
+    let job = team_job(|team| {
+        team.barrier().unwrap();
+        if team.rank() == 0 {
+            return hold();
+        }
+        let failed = std::thread::scope(|scope| {
+            if team.rank() == 3 {
+                scope.spawn(|| {
+                    std::thread::sleep(Duration::from_millis(500));
+                    team.abort("enough\u{1b}");
+                });
+            }
+            team.start_in_place(&Collective::allreduce(Op::Sum), vec![0u8; 1 << 20])
+                .wait()
+                .unwrap_err()
+        });
+        assert_eq!(failed.buffer.len(), 1 << 20);
+        assert_eq!(team.check().unwrap_err().kind(), ErrorKind::Cancelled);
+        report(format_args!("{:?}", failed.error));
+    });
+    for ranks in LAYOUTS.map(|layout| job.on(layout).start(4, 0..4)) {
+        for rank in &ranks.0[1..] {
+            let error = rank.next_report();
+            assert!(
+                error.starts_with("Cancelled: rank 3 aborted the team: enough")
+                    && !error.contains('\u{1b}'),
+                "{error}"
+            );
+        }
+        ranks.finish();
+    }
+}
+
+/// A call in which the odd rank differs from the rest, and words that the error must have.
+type Disagreement = (fn(&Team, bool) -> Result<()>, [&'static str; 2]);
+
+const DISAGREEMENTS: [Disagreement; 9] = [
+    (
+        |team, odd| if odd { team.barrier() } else { team.allreduce(&mut [0u8], Op::Sum) },
+        ["operation", "barrier"],
+    ),
+    (
+        |team, odd| team.allreduce(&mut vec![0u32; 5 + usize::from(odd)], Op::Sum),
+        ["count", " 6 on rank 2"],
+    ),
+    (
+        |team, odd| team.allreduce(&mut vec![0u32; if odd { 0 } else { 1 << 18 }], Op::Sum),
+        ["count", "262144"],
+    ),
+    (
+        |team, odd| team.allreduce(&mut [0u8], if odd { Op::Min } else { Op::Sum }),
+        ["operator", "Min on rank 2"],
+    ),
+    (
+        |team, odd| {
+            if odd { team.broadcast(&mut [0f32], 0) } else { team.broadcast(&mut [0i32], 0) }
+        },
+        ["type", "f32 on rank 2"],
+    ),
+    (|team, odd| team.broadcast(&mut [0u8], if odd { 2 } else { 0 }), ["root", "2 on rank 2"]),
+    (|team, odd| team.broadcast(&mut [0u8], if odd { 0 } else { 2 }), ["root", "0 on rank 2"]),
+    (
+        |team, odd| {
+            team.run_in_place(
+                &Collective::allgatherv(if odd { &[2, 1, 1, 1] } else { &[1, 2, 1, 1] }),
+                &mut [0u8; 5],
+            )
+        },
+        ["list of counts", "allgatherv"],
+    ),
+    (
+        |team, odd| {
+            let sent = [if odd { 0 } else { 1 }, 1, 1, 1];
+            team.run(
+                &Collective::alltoallv(&sent, &[1; 4]),
+                &vec![0u8; sent.iter().sum()],
+                &mut [0; 4],
+            )
+        },
+        ["rank 2 sends 0", "rank 0 expects 1"],
+    ),
+];
+
+#[test]
+fn ranks_that_disagree_all_learn_what_differed() {
+    let job = team_job(|whole| {
+        // Each case has a team and a thread of its own, since each stalls for a second.
+        let teams = DISAGREEMENTS.map(|_| whole.split(0, 0).unwrap());
+        std::thread::scope(|scope| {
+            for (team, (call, words)) in teams.iter().zip(DISAGREEMENTS) {
+                scope.spawn(move || {
+                    // A rank that only sends learns at its next call.
+                    let error =
+                        call(team, team.rank() == 2).and_then(|()| team.barrier()).unwrap_err();
+                    assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
+                    assert!(
+                        words.iter().all(|words| error.to_string().contains(words)),
+                        "{words:?}: {error}"
+                    );
+                });
+            }
+        });
+        whole.barrier().unwrap();
+    });
+    for ranks in LAYOUTS.map(|layout| job.on(layout).start(4, 0..4)) {
+        ranks.finish();
+    }
+}
+
+#[test]
+fn a_sender_that_disagrees_and_runs_far_ahead_hangs_nobody() {
+    let job = team_job(|team| {
+        if team.rank() == 0 {
+            _ = (0..300).try_for_each(|_| team.broadcast(&mut [0u8], 0));
+            hold();
+        } else {
+            report(format_args!("{:?}", team.broadcast(&mut [0u16], 0).unwrap_err().kind()));
+        }
+    });
+    for ranks in [Layout::Shm, Layout::Tcp]
+        .map(|layout| job.on(layout).env("FARSIDE_PEER_TIMEOUT", "2s").start(2, 0..2))
+    {
+        assert_eq!(ranks.0[1].next_report(), "Mismatch");
+        ranks.finish();
+    }
+}
+
+#[test]
+fn a_forked_child_gets_an_error_and_harms_nothing() {
+    let job = team_job(|team| {
+        team.start_in_place(&Collective::barrier(), ()).wait().unwrap();
+        // SAFETY: the child only calls the library, which is made for that, and then exits at once.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                let kind = team.barrier().map_err(|error| error.kind());
+                drop(team);
+                libc::_exit((kind != Err(ErrorKind::Forked)).into());
+            }
+            let mut status = -1;
+            libc::waitpid(child, &mut status, 0);
+            assert_eq!(status, 0);
+        }
+        crate::reference::check_all(&team, 2, 0..1);
+    });
+    job.run(2);
+}
