@@ -13,7 +13,7 @@ use crate::memory::shared::{Span, SpanMut};
 use crate::protocol::frame::{Header, Kind, MOST_AWAITED, MOST_OFFERS, Refusal, WHOLE, flag};
 use crate::protocol::violation;
 use crate::sys::Interest;
-use crate::transport::verbs::Event;
+use crate::transport::verbs::{Event, Filled};
 use crate::transport::{Link, Piece};
 
 /// Pieces taken from one link before the others get their turn.
@@ -276,24 +276,20 @@ impl Engine {
     }
 
     pub(super) fn poll_adapters(&mut self) {
+        let news = self.slots.news;
         self.fabric.poll();
         while let Some((owner, event)) = self.fabric.next_event() {
             let id = PeerId(owner);
             self.busy = true;
             let result = match event {
                 Event::Received(buffer) => {
-                    let result = self.peers.live(id).map(|peer| peer.inbound.left).map_or(
-                        Ok(true),
-                        |left| {
-                            // SAFETY: the adapter does not write the buffer until it is reposted below.
-                            let bytes = unsafe { self.fabric.bytes(&buffer).extend() };
-                            let piece = Piece::parse(bytes, left)
-                                .ok_or_else(|| violation("a frame without a header"))?;
-                            self.take_piece(id, piece.header, piece.bytes, false)
-                        },
-                    );
+                    let taken = self.take_buffer(id, &buffer, self.slots.news != news);
+                    if matches!(taken, Ok(false)) {
+                        self.fabric.leave(owner, buffer);
+                        break;
+                    }
                     self.fabric.repost(buffer);
-                    result.map(drop)
+                    taken.map(drop)
                 }
                 Event::Completed(number) => {
                     self.on_completion(id, number);
@@ -309,6 +305,16 @@ impl Engine {
         while let Some(owner) = self.fabric.next_unblocked() {
             self.mark_dirty(PeerId(owner));
         }
+    }
+
+    /// False if the piece was left for later.
+    fn take_buffer(&mut self, id: PeerId, buffer: &Filled, may_leave: bool) -> Result<bool> {
+        let Some(left) = self.peers.live(id).map(|peer| peer.inbound.left) else { return Ok(true) };
+        // SAFETY: the adapter does not write the buffer until it is reposted, and no handler keeps the span.
+        let bytes = unsafe { self.fabric.bytes(buffer).extend() };
+        let piece =
+            Piece::parse(bytes, left).ok_or_else(|| violation("a frame without a header"))?;
+        self.take_piece(id, piece.header, piece.bytes, may_leave)
     }
 
     fn on_completion(&mut self, id: PeerId, number: u64) {

@@ -12,8 +12,8 @@ use super::{Engine, Peers, token};
 use crate::connect::Connection;
 use crate::protocol::frame::{Header, Kind};
 use crate::sys::Interest;
-use crate::transport::Link;
 use crate::transport::shm::Door;
+use crate::transport::{Link, Tally};
 use crate::{Error, ErrorKind, Result};
 
 impl Engine {
@@ -85,7 +85,8 @@ impl Engine {
     }
 
     pub(crate) fn counters(&self, id: PeerId) -> Counters {
-        let Peer { counters, tally, .. } = &self.peers[id.index()];
+        let peer = &self.peers[id.index()];
+        let (counters, tally) = (&peer.counters, peer.tally());
         let (posts, work_requests, inlined, signalled) =
             (tally.posts, tally.work_requests, tally.inlined, tally.signalled);
         Counters { posts, work_requests, inlined, signalled, ..*counters }
@@ -232,6 +233,7 @@ impl Engine {
     pub(super) fn take_down(&mut self, id: PeerId, cause: Error) -> Error {
         self.check_watches();
         let Some(peer) = self.peers.live(id) else { return cause };
+        peer.tally = peer.tally();
         let link = replace(&mut peer.link, Link::Down);
         if let Some(socket) = link.socket() {
             self.hub.descriptors.remove(socket);
@@ -290,6 +292,11 @@ impl Engine {
 }
 
 impl Peer {
+    /// A verbs link keeps its own.
+    fn tally(&self) -> Tally {
+        if let Link::Verbs(link) = &self.link { link.tally() } else { self.tally }
+    }
+
     /// Refuses new operations, on mapped regions too.
     fn stop(&mut self, error: Error) {
         self.error.get_or_insert(error);

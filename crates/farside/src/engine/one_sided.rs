@@ -30,6 +30,35 @@ struct Operation {
 }
 
 impl Engine {
+    /// Does a small put within this call, if nothing is in its way.
+    #[inline(always)]
+    pub(crate) fn put_at_once(
+        &mut self,
+        lease: &Lease,
+        data: Span<'_>,
+        offset: usize,
+    ) -> Option<Result<()>> {
+        let (id, peer) = (lease.peer, &mut self.peers[lease.peer.index()]);
+        (peer.clear && lease.holds() && lease.mapped.is_none() && self.gathering == 0)
+            .then_some(())?;
+        let header = Header::new(Kind::Put, [lease.handle, offset as u64, 0]).carrying(data.len());
+        let is_native = lease.has(Terms::NATIVE);
+        let is_taken = match &mut peer.link {
+            Link::Verbs(link) if is_native => {
+                link.write_inline(&mut self.fabric, data, lease.remote(offset), false)
+            }
+            link => link.send_whole(&mut self.fabric, header, data),
+        };
+        is_taken.then_some(())?;
+        peer.unflushed |= !is_native;
+        peer.counters.puts += 1;
+        peer.counters.bytes_sent += data.len() as u64;
+        Some(match &mut peer.link {
+            Link::Verbs(link) => link.post().map_err(|error| self.lose(id, error)),
+            _ => self.end_operation(id),
+        })
+    }
+
     #[inline]
     pub(crate) fn put(
         &mut self,

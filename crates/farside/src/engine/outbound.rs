@@ -135,9 +135,11 @@ impl Engine {
                 return Ok(());
             }
             Link::Down => return peer.check(),
-            _ if self.gathering > 0 => Ok(false),
-            Link::Tcp(link) => link.end_operation(self.waits, &mut peer.tally),
-            Link::Verbs(link) => link.post(&mut peer.tally).map(|()| true),
+            Link::Tcp(link) if self.gathering == 0 => {
+                link.end_operation(self.waits, &mut peer.tally)
+            }
+            Link::Verbs(link) if self.gathering == 0 => link.post().map(|()| true),
+            Link::Tcp(_) | Link::Verbs(_) => Ok(false),
         };
         match drained {
             Ok(true) => {}
@@ -195,7 +197,7 @@ impl Engine {
         let Some(peer) = self.peers.live(id) else { return false };
         let drained = match &mut peer.link {
             Link::Tcp(link) => link.flush(&mut peer.tally),
-            Link::Verbs(link) => link.post(&mut peer.tally).map(|()| true),
+            Link::Verbs(link) => link.post().map(|()| true),
             _ => self.end_operation(id).map(|()| true),
         };
         !drained.map_err(|error| self.lose(id, error)).unwrap_or(true)

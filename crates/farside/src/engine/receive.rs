@@ -8,14 +8,14 @@ use super::peer::PeerId;
 use super::slots::{Completion, Orphan, Purpose, SlotId};
 use super::{Engine, Peers};
 use crate::memory::shared::{Span, SpanMut};
-use crate::protocol::credit::cost;
+use crate::protocol::credit::{Window, cost};
 use crate::protocol::frame::{
     Header, Kind, LONGEST, LONGEST_ACTIVE_HEADER, MOST_OFFERS, Offer, Refusal, flag,
 };
 use crate::protocol::matching::{ANY_PEER, Label, Pattern};
 use crate::protocol::violation;
-use crate::transport::Link;
 use crate::transport::verbs::{Native, Remote};
+use crate::transport::{Link, Piece};
 use crate::{Error, ErrorKind, Result};
 
 /// Something for a user's thread to run.
@@ -102,38 +102,42 @@ impl Engine {
     ) -> Option<Completion> {
         let id = PeerId(pattern.label.source);
         let peer = &mut self.peers[id.index()];
-        if !(peer.hot
-            && peer.inbound.left == 0
-            && self.receives.is_empty()
-            && self.messages.is_empty())
-        {
+        if peer.inbound.left > 0 || !self.receives.is_empty() || !self.messages.is_empty() {
             return None;
         }
-        if let Link::Shm(link) = &peer.link
-            && !link.has_piece()
-        {
-            (self.dirty.is_empty() && (1..looks).any(|_| link.has_piece())).then_some(())?;
+        let (tag, len);
+        match &mut peer.link {
+            Link::Shm(link) if peer.hot => {
+                if !link.has_piece() {
+                    (self.dirty.is_empty() && (1..looks).any(|_| link.has_piece())).then_some(())?;
+                }
+                (tag, len) = take_whole(link.peek().ok()??, pattern, sink, &mut peer.window)?;
+                link.consume(len);
+            }
+            Link::Tcp(link) => {
+                (tag, len) = take_whole(link.peek(0)?, pattern, sink, &mut peer.window)?;
+                link.consume(len, true);
+            }
+            Link::Verbs(_) => {
+                (tag, len) = take_whole(
+                    Piece::parse(self.fabric.peek(id.0)?, 0)?,
+                    pattern,
+                    sink,
+                    &mut peer.window,
+                )?;
+                self.fabric.consume();
+            }
+            _ => return None,
         }
-        let piece = peer.link.peek(0).ok()??;
-        let (header, len) = (piece.header, piece.bytes.len());
-        let whole = header.is(Kind::Eager)
-            && header.flags() == 0
-            && header.len() == len
-            && len <= sink.len();
-        if !whole || !pattern.fits(&label(id, &header)) || peer.window.charge(cost(len)).is_err() {
-            return None;
-        }
-        sink.copy_from(piece.bytes);
-        peer.link.consume(len, true);
         peer.liveness.heard = (true, true);
         peer.counters.messages_received += 1;
         peer.counters.bytes_received += len as u64;
         self.hub.count_poll();
-        self.free_credit(id, cost(len));
-        if !self.dirty.is_empty() {
+        if let Some(credit) = peer.window.free(cost(len)) {
+            self.send_credit(id, credit, 0);
             self.pump_all();
         }
-        Some(Completion { value: len as u64, tag: header.a, source: id.0, parcel: None })
+        Some(Completion { value: len as u64, tag, source: id.0, parcel: None })
     }
 
     pub(crate) fn probe(&self, pattern: &Pattern) -> Result<Option<Completion>> {
@@ -505,6 +509,25 @@ impl Engine {
         // A thread that came for the rest meanwhile may have gone to sleep.
         self.slots.news += u64::from(self.has_calls());
     }
+}
+
+/// Copies out a piece of the pattern's source, if it is a whole message that fits. Returns its tag and length.
+#[inline(always)]
+fn take_whole(
+    piece: Piece<'_>,
+    pattern: &Pattern,
+    sink: SpanMut<'_>,
+    window: &mut Window,
+) -> Option<(u64, usize)> {
+    let (header, len) = (piece.header, piece.bytes.len());
+    let is_wanted = header.is_message_of(len)
+        && len <= sink.len()
+        && pattern.fits(&label(PeerId(pattern.label.source), &header));
+    if !is_wanted || !window.try_charge(cost(len)) {
+        return None;
+    }
+    sink.copy_from(piece.bytes);
+    Some((header.a, len))
 }
 
 #[inline(always)]

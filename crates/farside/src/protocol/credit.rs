@@ -48,9 +48,12 @@ pub(crate) struct Window {
 impl Window {
     #[inline(always)]
     pub(crate) fn charge(&mut self, cost: usize) -> Result<()> {
-        self.open =
-            self.open.checked_sub(cost).ok_or_else(|| violation("a message beyond its credit"))?;
-        Ok(())
+        if self.try_charge(cost) { Ok(()) } else { Err(violation("a message beyond its credit")) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn try_charge(&mut self, cost: usize) -> bool {
+        self.open.checked_sub(cost).map(|open| self.open = open).is_some()
     }
 
     /// Frees a received message's cost. Returns credit to send, once that is worth a frame.

@@ -117,6 +117,12 @@ impl Header {
         self.first as u8 == kind as u8
     }
 
+    /// Whether this is a whole tagged message of `len` bytes.
+    #[inline(always)]
+    pub(crate) fn is_message_of(&self, len: usize) -> bool {
+        self.first == Self::with(Kind::Eager, 0).carrying(len).first
+    }
+
     #[inline(always)]
     pub(crate) fn kind(&self) -> Option<Kind> {
         use Kind::*;

@@ -15,7 +15,10 @@ impl<M: Mode> RemoteRegion<M> {
     #[inline(always)]
     pub fn put(&self, offset: usize, data: &(impl Source + ?Sized)) -> Result<()> {
         let data = data.span();
-        self.put_pieces(data, &[whole(data.len(), offset)], None)
+        match self.put_mapped(data, &[whole(data.len(), offset)], None) {
+            Some(()) => Ok(()),
+            None => self.put_unmapped(data, offset),
+        }
     }
 
     /// Puts `data`, and then gives `signal`. Whoever sees the signal sees the data.
@@ -177,6 +180,20 @@ impl<M: Mode> RemoteRegion<M> {
     #[inline(always)]
     fn allows(&self, signal: Signal) -> bool {
         signal.update.operator != Operator::Add || !self.lease.has(Terms::ADAPTER_ATOMICS)
+    }
+
+    #[inline(never)]
+    fn put_unmapped(&self, data: Span<'_>, offset: usize) -> Result<()> {
+        let piece = whole(data.len(), offset);
+        let is_allowed = !data.is_empty()
+            && self.access().contains(Access::WRITE)
+            && fit(&[piece], data.len(), self.len()).is_some();
+        if is_allowed
+            && let Some(result) = self.home().enter()?.put_at_once(&self.lease, data, offset)
+        {
+            return result;
+        }
+        self.put_by_engine(data, &[piece], None)
     }
 
     #[inline(never)]

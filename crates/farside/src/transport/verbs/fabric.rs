@@ -66,9 +66,12 @@ impl Fabric {
         Ok(self.stations.len() - 1)
     }
 
+    /// Fetches events, unless some are left. So the adapter is never short of more than a batch of receives.
     #[inline]
     pub(crate) fn poll(&mut self) {
-        (0..self.stations.len()).for_each(|place| _ = self.poll_station(place));
+        if self.events.is_empty() {
+            (0..self.stations.len()).for_each(|place| _ = self.poll_station(place));
+        }
     }
 
     /// True if there may be more.
@@ -117,6 +120,28 @@ impl Fabric {
     #[inline]
     pub(crate) fn next_event(&mut self) -> Option<(u64, Event)> {
         self.events.pop_front()
+    }
+
+    /// Undoes [`Self::next_event`].
+    pub(crate) fn leave(&mut self, owner: u64, filled: Filled) {
+        self.events.push_front((owner, Event::Received(filled)));
+    }
+
+    /// What `owner`'s link has received, if that is the next event.
+    #[inline]
+    pub(crate) fn peek(&self, owner: u64) -> Option<Span<'_>> {
+        match self.events.front()? {
+            (next, Event::Received(filled)) if *next == owner => Some(self.bytes(filled)),
+            _ => None,
+        }
+    }
+
+    /// Passes what [`Self::peek`] gave.
+    #[inline]
+    pub(crate) fn consume(&mut self) {
+        if let Some((_, Event::Received(filled))) = self.next_event() {
+            self.repost(filled);
+        }
     }
 
     #[inline]

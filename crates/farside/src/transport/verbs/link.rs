@@ -204,7 +204,8 @@ impl VerbsLink {
                     Some(Record::new(SlotId::NONE, Some(chunk), Fetched::Nothing)),
                 )
             };
-            queue.push(station, record, |chain, id, flags| chain.send(id, piece, flags));
+            let (chain, id, flags) = queue.next(station, record);
+            chain.send(id, piece, flags);
             *sent = Some(done + bytes.len());
         }
         // The queue pair must not be destroyed before its last frame has arrived.
@@ -214,12 +215,13 @@ impl VerbsLink {
     }
 
     /// Gives the adapter the requests that have gathered.
-    #[inline]
-    pub(crate) fn post(&mut self, tally: &mut Tally) -> Result<()> {
-        let Some(queue) = &mut self.queue else { return Ok(()) };
-        let posted = queue.post();
-        *tally = queue.tally;
-        posted
+    #[inline(always)]
+    pub(crate) fn post(&mut self) -> Result<()> {
+        self.queue.as_mut().map_or(Ok(()), Queue::post)
+    }
+
+    pub(crate) fn tally(&self) -> Tally {
+        self.queue.as_ref().map(|queue| queue.tally).unwrap_or_default()
     }
 
     /// Ends the requests up to `number`, and reports each one's slot, with the word that it fetched.

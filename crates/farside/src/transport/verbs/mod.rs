@@ -12,6 +12,6 @@ pub(crate) mod route;
 mod side;
 mod station;
 
-pub(crate) use fabric::{Event, Fabric};
+pub(crate) use fabric::{Event, Fabric, Filled};
 pub(crate) use link::VerbsLink;
 pub(crate) use native::{Native, Remote};

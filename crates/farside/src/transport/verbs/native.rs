@@ -86,7 +86,8 @@ impl VerbsLink {
         } else {
             Piece { address: data.address(), len: data.len() as u32, key: 0 }
         };
-        queue.push(station, None, |chain, id, flags| chain.write(id, piece, remote.into(), flags));
+        let (chain, id, flags) = queue.next(station, None);
+        chain.write(id, piece, remote.into(), flags);
         self.has_unflushed_writes = true;
         true
     }
@@ -122,13 +123,14 @@ impl VerbsLink {
         let Some(chunk) = queue.reserve_chunk(station) else { return (false, 0) };
         let (result, record) =
             (station.piece(chunk, 8), Record::new(slot, Some(chunk), Fetched::Word));
-        queue.push(station, Some(record), |chain, id, flags| match *native {
+        let (chain, id, flags) = queue.next(station, Some(record));
+        match *native {
             Native::Atomic(word, new, Some(expected)) => {
                 chain.compare_swap(id, result, word.into(), expected, new, flags)
             }
             Native::Atomic(word, add, None) => chain.fetch_add(id, result, word.into(), add, flags),
             _ => chain.read(id, result, probe.into(), flags),
-        });
+        }
         self.has_unflushed_writes &= !matches!(native, Native::Probe);
         (true, 1)
     }
@@ -179,10 +181,11 @@ impl Transfer {
         };
         let (reports, remote, len) =
             (record.slot != SlotId::NONE, self.remote.into(), piece.len as usize);
-        queue.push(station, Some(record), |chain, id, flags| match self.sink {
+        let (chain, id, flags) = queue.next(station, Some(record));
+        match self.sink {
             Some(_) => chain.read(id, piece, remote, flags),
             None => chain.write(id, piece, remote, flags),
-        });
+        }
         (self.local, self.sink) = (self.local.skip(len), self.sink.map(|sink| sink.skip(len)));
         self.remote.address = self.remote.address.wrapping_add(len as u64);
         Some(reports)

@@ -118,9 +118,14 @@ impl Queue {
             return self.block(station);
         }
         if self.chain.is_full() {
-            self.ring();
+            self.ring_full_chain();
         }
         true
+    }
+
+    #[inline(never)]
+    fn ring_full_chain(&mut self) {
+        self.ring();
     }
 
     /// As [`Self::reserve`], with a staging buffer that the next request must record.
@@ -146,15 +151,15 @@ impl Queue {
         Piece { address: copy.address(), len: (head.len() + rest.len()) as u32, key: 0 }
     }
 
-    /// Adds a request, for which room must be reserved. Its memory must stay valid until the chain
-    /// is posted if it is inline, and otherwise until it is done or the queue is stopped.
+    /// The id and flags of one request, which the caller must add to the chain. Room must be reserved.
+    /// Its memory must stay valid until the chain is posted
+    /// if it is inline, and otherwise until it is done or the queue is stopped.
     #[inline(always)]
-    pub(super) fn push(
+    pub(super) fn next(
         &mut self,
         station: &mut Station,
         record: Option<Record>,
-        add: impl FnOnce(&mut SendChain, u64, SendFlags),
-    ) {
+    ) -> (&mut SendChain, u64, SendFlags) {
         self.made += 1;
         station.room -= 1;
         let mut flags = SendFlags::empty();
@@ -169,7 +174,7 @@ impl Queue {
             flags |= SendFlags::SIGNALED;
             self.count_signal();
         }
-        add(&mut self.chain, self.made, flags);
+        (&mut self.chain, self.made, flags)
     }
 
     fn record(&mut self, record: Record) {
@@ -186,7 +191,7 @@ impl Queue {
     }
 
     /// Posts the chain. A failure is kept for [`Self::post`].
-    #[inline]
+    #[inline(always)]
     fn ring(&mut self) {
         if self.wants_signal && self.signalled < self.made {
             self.chain.signal_last();
@@ -196,7 +201,7 @@ impl Queue {
         self.tally.posts += 1;
         self.tally.work_requests += self.chain.len() as u64;
         if self.failure.is_none() {
-            // SAFETY: `push` demands that the memory is valid, and none of it is under a reference
+            // SAFETY: `next` demands that the memory is valid, and none of it is under a reference
             // meanwhile: it is a chunk, or a buffer that its operation owns or borrows.
             self.failure = unsafe { self.pair.post_raw(&mut self.chain) }
                 .err()
@@ -205,7 +210,7 @@ impl Queue {
         self.chain.clear();
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn post(&mut self) -> Result<()> {
         if !self.chain.is_empty() {
             self.ring();
