@@ -1,5 +1,6 @@
 //! The `farside` program. Each command has a module, with its `Args` and its `run`.
 
+mod bench;
 mod config;
 mod devices;
 mod doctor;
@@ -29,6 +30,11 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Measure latency, rate and bandwidth between processes
+    ///
+    /// It starts its own processes, or joins the job that a launcher started it in, or pairs up
+    /// across hosts with --listen and --connect.
+    Bench(bench::Args),
     /// List the RDMA devices, with their limits, ports and GIDs
     Devices(devices::Args),
     /// Find what is wrong with this host, and say how to fix it
@@ -59,6 +65,7 @@ fn main() -> ExitCode {
         log::start();
     }
     let outcome = match command {
+        Command::Bench(args) => bench::run(&args),
         Command::Devices(args) => devices::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Ping(args) => ping::run(&args),
