@@ -58,8 +58,8 @@ pub(crate) fn source<B: Owned, M: Mode>(
     buffer: B,
     begin: impl FnOnce(&mut Engine, Span<'static>) -> Started,
 ) -> Request<B, M> {
-    // SAFETY: an owned buffer's bytes do not move, and the request keeps it untouched until the slot is done.
     Request::start(home, buffer, |engine, buffer: &mut B| {
+        // SAFETY: an owned buffer's bytes do not move, and the request keeps it untouched until the slot is done.
         begin(engine, unsafe { buffer.span().extend() })
     })
 }
@@ -71,8 +71,8 @@ pub(crate) fn sink<B: Owned + Sink, T: Outcome<M, Held = B>, M: Mode>(
     buffer: B,
     begin: impl FnOnce(&mut Engine, SpanMut<'static>) -> Started,
 ) -> Request<T, M> {
-    // SAFETY: as in `source`.
     Request::start(home, buffer, |engine, buffer: &mut B| {
+        // SAFETY: as in `source`.
         begin(engine, unsafe { buffer.span_mut().extend() })
     })
 }

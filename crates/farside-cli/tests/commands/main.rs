@@ -1,5 +1,6 @@
 //! The `farside` program, run as a user runs it.
 
+mod bench;
 mod config;
 mod devices;
 mod doctor;

@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use serde_json::Value;
 
+use crate::bench::{COLLECTIVES, PAIR_TESTS, assert_rows};
 use crate::program::{Outcome, assert_has, farside, listen, shell};
 
 type Settings<'a> = &'a [(&'a str, &'a str)];
@@ -167,5 +168,29 @@ fn the_traffic_class_is_on_the_wire_in_both_directions() {
             let [marked, unmarked]: [u32; 2] = Vec::from_iter(counts).try_into().unwrap();
             assert!(marked > 100 && unmarked == 0, "{table}");
         });
+    }
+}
+
+#[test]
+#[ignore = "needs the lab's two hosts"]
+fn bench_moves_checked_data_and_batches_small_puts() {
+    let bench = |args: &[&str]| {
+        meet();
+        let mut command = farside(&["bench", "--transport", "verbs", "--json"]);
+        match host() {
+            1 => command.args(["--connect", "203.0.113.2"]).args(args),
+            _ => command.args(["--listen", "[::]"]),
+        };
+        Outcome::of(&mut command).expect(0, &[]).rows()
+    };
+    let checked = bench(&["--verify", "--sizes", "8,70001", "--seconds", "0.02"]);
+    let batched = bench(&["put_rate", "--depth", "128", "--seconds", "0.5"]);
+    if host() == 1 {
+        assert_rows(&checked, &[&PAIR_TESTS[..], &COLLECTIVES].concat(), "verbs", 2);
+        let count = |name: &str| batched[0]["counters"][name].as_u64().unwrap();
+        // The flush at the end is the one request that is not an inline put.
+        assert_eq!(count("inlined") + 1, count("work_requests"));
+        assert!(count("work_requests") >= 8 * count("posts"), "{batched:?}");
+        assert!(count("work_requests") >= 32 * count("signalled"), "{batched:?}");
     }
 }

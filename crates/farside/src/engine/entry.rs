@@ -32,9 +32,11 @@ impl Core {
     /// `shared` must be the same in every call, and unless it is set, so must the calling thread.
     #[inline(always)]
     pub(crate) unsafe fn enter(&self, shared: bool) -> Result<Entered<'_>> {
-        // SAFETY: the caller's promise.
-        let pass =
-            if shared { self.gate.enter_shared() } else { unsafe { self.gate.enter_as_owner() } };
+        let pass = match shared {
+            true => self.gate.enter_shared(),
+            // SAFETY: the caller's promise.
+            false => unsafe { self.gate.enter_as_owner() },
+        };
         let mut engine = Entered(ManuallyDrop::new(pass?));
         if self.hub.attention.load(Relaxed) != 0 {
             engine.attend(self.hub.attention.swap(0, Acquire));
