@@ -261,6 +261,7 @@ impl Engine {
         self.void_offers(id, &error);
         self.slots.pending_on(id).into_iter().for_each(|slot| self.end_slot(id, slot));
         self.slots.news += 1;
+        self.busy = true;
         self.disarm();
         if self.peers[id.index()].handles == 0 {
             self.peers.remove(id.index());
