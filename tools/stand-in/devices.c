@@ -16,7 +16,8 @@ static struct model models[] = {
     // Routes by LID. Its second port waits for a subnet manager.
     {ADAPTER("infiniband0"), .infiniband = true},
     {ADAPTER("second_port0"), .infiniband = true, .first_port_down = true},
-    // 48 bytes inline, 64 KiB a message, 64 MiB a registration, and short queues.
+    // 48 bytes inline, 64 KiB a message, 64 MiB a registration, and short queues. A request of 555
+    // bytes is never answered. Work that would overrun its completion queue if it all failed aborts.
     {ADAPTER("small0"), .small = true},
     {ADAPTER("no_atomics0"), .no_atomics = true},
     // Works on a thread of its own, some time after a post. Writes and sends overtake reads, and

@@ -129,7 +129,7 @@ static int run(struct queue_pair *pair, struct send *send) {
     if (context->dead) return STALLED;
     if (send->length > port.max_msg_sz) return IBV_WC_LOC_LEN_ERR;
     if (!peer) return IBV_WC_RETRY_EXC_ERR;
-    if (peer->qp.state < IBV_QPS_RTR) return STALLED;
+    if (peer->qp.state < IBV_QPS_RTR || (pair->model->small && send->length == 555)) return STALLED;
     if (here->path_mtu != peer->attributes.path_mtu) return refuse(pair, peer, IBV_WC_REM_INV_REQ_ERR);
     if (is_read(send) || is_atomic(send)) {
         if (!here->max_rd_atomic || here->max_rd_atomic > peer->attributes.max_dest_rd_atomic)
@@ -241,6 +241,17 @@ static int add_send(struct queue_pair *pair, struct ibv_send_wr *request) {
     return 0;
 }
 
+// How many entries a completion queue would need if all its queue pairs failed now.
+static uint64_t worst_case(struct ibv_cq *cq) {
+    struct completion_queue *queue = (void *)cq;
+    uint64_t entries = queue->written - queue->polled;
+    for (uint32_t i = 0; i < pairs.size; i++) {
+        struct queue_pair *pair = pairs.slots[i];
+        if (pair && pair->qp.send_cq == cq) entries += pair->posted - pair->completed;
+    }
+    return entries;
+}
+
 int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_send_wr **refused) {
     LOCKED;
     struct queue_pair *pair = (void *)qp;
@@ -248,6 +259,7 @@ int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_send_wr
     int error = 0;
     while (request && !(error = add_send(pair, request))) request = request->next;
     if (error) *refused = request;
+    REQUIRE(!pair->model->small || worst_case(qp->send_cq) <= (uint64_t)qp->send_cq->cqe, "a failure would overrun a completion queue");
     if (qp->state == IBV_QPS_ERR) {
         fail(pair);
     } else if (pair->model->late) {

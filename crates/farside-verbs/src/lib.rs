@@ -61,3 +61,7 @@ pub use port::Port;
 pub use queue_pair::{Capacities, QueuePair, QueuePairBuilder};
 pub use shared_queue::SharedReceiveQueue;
 pub use work::{Completion, Operation, Refused, Work};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/verbs.md")]
+struct VerbsPage;

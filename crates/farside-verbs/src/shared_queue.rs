@@ -9,7 +9,10 @@ use crate::{Error, ErrorKind, ProtectionDomain, Result};
 
 /// Receives that several queue pairs draw on. Clones share it.
 ///
-/// A receive completes on the receive completion queue of the queue pair that used it.
+/// A receive completes on the receive completion queue of the queue pair that used it. One
+/// that is being filled when its queue pair is dropped may never complete, and is freed with this
+/// queue. To avoid that, [stop](crate::QueuePair::move_to_error) the queue pair and wait for
+/// [`LAST_RECEIVE_REACHED`](crate::EventKind::LAST_RECEIVE_REACHED), which Soft-RoCE never reports.
 #[derive(Clone, Debug)]
 pub struct SharedReceiveQueue(Arc<Inner>);
 

@@ -1,6 +1,7 @@
 //! Wrong paths between the lab's two guests. Both run each test: host 1 pings, and host 2 listens.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::panic::{UnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use serde_json::Value;
 
@@ -8,6 +9,8 @@ use crate::bench::{COLLECTIVES, PAIR_TESTS, assert_rows};
 use crate::program::{Outcome, assert_has, farside, listen, shell};
 
 type Settings<'a> = &'a [(&'a str, &'a str)];
+
+static CLIENT_FAILED: AtomicBool = AtomicBool::new(false);
 
 fn host() -> u8 {
     assert_eq!(std::env::var("LAB_HOSTS").as_deref(), Ok("2"));
@@ -31,20 +34,6 @@ fn on_host(number: u8, command: &str) {
     meet();
 }
 
-/// Runs `client` on host 1, while host 2 waits. A failure does not put the two out of step.
-fn on_client(client: impl FnOnce()) {
-    struct Meeting;
-    impl Drop for Meeting {
-        fn drop(&mut self) {
-            meet();
-        }
-    }
-    let _meeting = Meeting;
-    if host() == 1 {
-        client();
-    }
-}
-
 /// Runs `body` on both hosts while host 2 listens, and then `undo` on both.
 fn with_listener(undo: &str, body: impl FnOnce()) {
     let listener = (host() == 2).then(|| listen(&mut farside(&["ping", "--listen", "[::]"])));
@@ -52,6 +41,13 @@ fn with_listener(undo: &str, body: impl FnOnce()) {
     body();
     drop(listener);
     shell(&format!("({undo}) || true"));
+    meet();
+    assert!(!CLIENT_FAILED.swap(false, Ordering::Relaxed));
+}
+
+/// Runs `client` on host 1, while host 2 waits. A failure is put off, to keep the two in step.
+fn on_client(client: impl FnOnce() + UnwindSafe) {
+    CLIENT_FAILED.fetch_or(host() == 1 && catch_unwind(client).is_err(), Ordering::Relaxed);
     meet();
 }
 
@@ -80,8 +76,9 @@ fn the_gid_that_routes_is_chosen_and_a_forced_bad_one_is_shown_a_better() {
     let reorder =
         "ip address delete 203.0.113.1/24 dev lab0; ip address add 192.0.2.1/24 dev lab0; sleep 0.5
                    ip address add 203.0.113.1/24 dev lab0; sleep 0.5";
-    with_listener("ip address delete 192.0.2.1/24 dev lab0", || {
+    with_listener("nft flush ruleset; ip address delete 192.0.2.1/24 dev lab0", || {
         on_host(1, reorder);
+        on_host(2, &filter(&["ip saddr 192.0.2.1 drop"]));
         on_client(|| {
             let path = verbs_path("203.0.113.2", &[]);
             assert_eq!(
@@ -151,6 +148,7 @@ fn the_traffic_class_is_on_the_wire_in_both_directions() {
     // Management packets go to queue pair 1, and are left out.
     let rules = filter(&["@th,104,24 1 accept", "ip dscp 26 counter accept", "counter"]);
     for rdma_cm in ["on", "off"] {
+        let mut table = String::new();
         with_listener("nft flush ruleset", || {
             shell(&rules);
             meet();
@@ -160,14 +158,14 @@ fn the_traffic_class_is_on_the_wire_in_both_directions() {
                     &[("FARSIDE_TRAFFIC_CLASS", "104"), ("FARSIDE_RDMA_CM", rdma_cm)],
                 ))
             });
-            let table = shell("nft list ruleset");
-            let counts = table
-                .split("packets ")
-                .skip(1)
-                .map(|rest| rest.split(' ').next().unwrap().parse().unwrap());
-            let [marked, unmarked]: [u32; 2] = Vec::from_iter(counts).try_into().unwrap();
-            assert!(marked > 100 && unmarked == 0, "{table}");
+            table = shell("nft list ruleset");
         });
+        let counts = table
+            .split("packets ")
+            .skip(1)
+            .map(|rest| rest.split(' ').next().unwrap().parse().unwrap());
+        let [marked, unmarked]: [u32; 2] = Vec::from_iter(counts).try_into().unwrap();
+        assert!(marked > 100 && unmarked == 0, "{table}");
     }
 }
 

@@ -76,6 +76,7 @@ fn a_shared_queue_serves_several_queue_pairs() {
     for id in 0..2 {
         shared.post_receive(id, domain.buffer(16).unwrap()).unwrap();
     }
+    let mut kept = Vec::new();
     for id in 0..2 {
         let completions = context.completion_queue(8).unwrap();
         let pair = domain.queue_pair(&completions).shared_receive_queue(&shared).build().unwrap();
@@ -87,6 +88,7 @@ fn a_shared_queue_serves_several_queue_pairs() {
         let received = completions.wait(PATIENCE).unwrap();
         assert_eq!((received.id(), received.qp_number()), (id, pair.number()));
         assert_eq!(received.bytes(), [id as u8; 3]);
+        kept.push(pair);
     }
 }
 

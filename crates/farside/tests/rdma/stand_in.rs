@@ -107,26 +107,22 @@ fn devices_that_cannot_be_driven_are_passed_over_with_the_reason() {
 fn many_busy_endpoints_that_fail_never_overrun_their_completion_queue() {
     let (client, server) = pair(&[("devices", "small0")]);
     let listener = server.worker.listen("127.0.0.1:0").unwrap();
-    let region = server.context.region(8, Access::READ_WRITE).unwrap();
+    let region = server.context.region(555, Access::READ).unwrap();
     let open = || {
         let connecting = client.worker.start_connect(listener.local_addr(), &[]);
         (listener.accept().unwrap(), connecting.wait().unwrap().unpack(&region.key()).unwrap())
     };
     let links = Vec::from_iter((0..40).map(|_| open()));
-    let source = client.context.register(vec![1; 8]);
-    let gets = client.worker.gather(|| {
-        let burst = |remote: &farside::RemoteRegion| {
-            (0..60).for_each(|_| remote.put(0, &source[..]).unwrap());
-            Vec::from_iter((0..100).map(|_| remote.start_get(0, client.context.buf(8).unwrap())))
-        };
-        let gets = Vec::from_iter(links.iter().flat_map(|(_, remote)| burst(remote)));
-        links.iter().for_each(|(accepted, _)| accepted.abort());
-        gets
-    });
-    let errors = Vec::from_iter(gets.into_iter().filter_map(|get| get.wait().err()));
-    assert!(
-        !errors.is_empty() && errors.iter().all(|failed| !failed.to_string().contains("overrun"))
-    );
+    let flood = |remote: &farside::RemoteRegion| {
+        let get = |len| remote.start_get(0, client.context.buf(len).unwrap());
+        // This device never answers the first, so the rest stay outstanding.
+        Vec::from_iter([555].into_iter().chain([8; 150]).map(get))
+    };
+    let gets = Vec::from_iter(links.iter().flat_map(|(_, remote)| flood(remote)));
+    links.iter().for_each(|(accepted, _)| accepted.abort());
+    for get in gets {
+        assert_eq!(get.wait().unwrap_err().error.kind(), ErrorKind::PeerLost);
+    }
     workout::run(&client, &server);
 }
 
