@@ -21,12 +21,12 @@ pub(crate) fn cost(len: usize) -> usize {
 #[derive(Debug)]
 pub(crate) struct Budget {
     free: usize,
-    largest_window: usize,
+    half: usize,
 }
 
 impl Budget {
     pub(crate) fn new(cap: usize) -> Self {
-        Self { free: cap, largest_window: cap / 4 }
+        Self { free: cap, half: cap / 2 }
     }
 
     /// Takes back the cost of a message whose sender has gone.
@@ -65,10 +65,9 @@ impl Window {
 
     /// Answers a sender that wants to spend `cost`, with a larger window if the budget has room.
     pub(crate) fn answer(&mut self, cost: usize, budget: &mut Budget) -> usize {
-        let wanted = (self.size * 4)
-            .max(cost.saturating_mul(4))
-            .max(FIRST_WINDOW)
-            .min(budget.largest_window);
+        // Otherwise a few hundred senders of one small message each would use up the budget.
+        let least = if budget.free > budget.half { FIRST_WINDOW } else { 0 };
+        let wanted = self.size.max(cost).saturating_mul(4).max(least).min(budget.half);
         // A quarter of what is left at most, so that latecomers get some too.
         let growth = wanted.saturating_sub(self.size).min(budget.free / 4);
         budget.free -= growth;
