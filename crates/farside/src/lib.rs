@@ -53,3 +53,7 @@ pub use request::{Outcome, Request};
 pub use transport::Transport;
 pub use transport::verbs::route::Path;
 pub use worker::{Keepable, Local, Mode, Shared, Worker};
+
+#[cfg(doctest)]
+#[path = "../tests/compile_fail/cases.rs"]
+mod compile_fail;
