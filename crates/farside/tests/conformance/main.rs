@@ -1,6 +1,26 @@
 //! What every transport must do alike, tested between real processes through the public API.
+//!
+//! The `verbs` tests are ignored, and run in the lab: `tools/lab-test -p farside --test conformance`.
 
 #[path = "../support/mod.rs"]
 mod support;
 
+mod active_messages;
+mod atomics;
+mod buffers;
+mod cases;
+mod closing;
+mod connections;
+mod costs;
+mod credits;
+mod event_loops;
+mod examples;
+mod keys;
+mod malformed;
+mod messages;
+mod mistakes;
+mod ordering;
+mod pools;
+mod requests;
+mod tokio_tasks;
 mod transfers;

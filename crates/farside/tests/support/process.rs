@@ -63,6 +63,11 @@ impl Process {
         }
     }
 
+    /// Ends this rank with success, whatever its other threads are doing.
+    pub fn finish(&self) -> ! {
+        std::process::exit(super::supervisor::PLAYED)
+    }
+
     /// A folder that all ranks share, and that goes with the test.
     pub fn folder(&self) -> &Path {
         &self.folder

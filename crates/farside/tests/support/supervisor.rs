@@ -123,7 +123,7 @@ impl Test {
 }
 
 /// Not 0, which a binary that found no such test would give too.
-const PLAYED: i32 = 77;
+pub(super) const PLAYED: i32 = 77;
 
 struct Rank {
     number: usize,
