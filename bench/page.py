@@ -54,7 +54,9 @@ def size_name(size: int) -> str:
 
 
 def label(row: Row) -> str:
-    return row.test + (f" {size_name(row.size)}" if row.size else "") + (f", {row.ranks} ranks" if row.ranks > 2 else "")
+    return (
+        row.test + (f" {size_name(row.size)}" if row.size else "") + (f", {row.ranks} ranks" if row.ranks > 2 else "")
+    )
 
 
 def number(value: float) -> str:
@@ -72,7 +74,10 @@ def summary(rows: list[Row]) -> str:
 
 
 def table(rows: list[Row]) -> str:
-    lines = ["| Row | Unit | farside | Its range | Fastest peer | | Ratio | Plain loop |", "|---|---|--:|--:|--:|---|--:|--:|"]
+    lines = [
+        "| Row | Unit | farside | Its range | Fastest peer | | Ratio | Plain loop |",
+        "|---|---|--:|--:|--:|---|--:|--:|",
+    ]
     for row in rows:
         ours, peer = row.samples["farside"], row.peer or ""
         limit = number(row.median("limit")) if "limit" in row.samples else ""
