@@ -1,0 +1,102 @@
+//! A collective in flight.
+
+use std::time::Duration;
+
+use farside::{ErrorKind, Foreign, Pending, Team};
+use pyo3::prelude::*;
+
+use crate::buffer::{Export, Use};
+use crate::collective::Collective;
+use crate::error::{Result, exception};
+use crate::request::{Flight, Object};
+use crate::wait::{in_slices, moving};
+
+/// `None` stands for an array that the rank has no use for.
+pub type Array<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+
+pub struct Started<B: Send + 'static> {
+    pending: Pending<B>,
+    team: Team,
+}
+
+impl Started<(Foreign, Foreign)> {
+    pub fn apart(
+        py: Python<'_>,
+        team: &Team,
+        collective: &Collective,
+        input: Array,
+        output: Array,
+    ) -> Result<Self> {
+        let (input, output) = (export(input, Use::Read)?, export(output, Use::Write)?);
+        let collective = collective.resolve([input.as_ref(), output.as_ref()])?;
+        let len = input.iter().chain(&output).map(Export::len).sum();
+        let pending = moving(py, len, || team.start(&collective, foreign(input), foreign(output)));
+        Ok(Self { pending, team: team.clone() })
+    }
+}
+
+impl Started<Foreign> {
+    pub fn in_place(
+        py: Python<'_>,
+        team: &Team,
+        collective: &Collective,
+        data: Array,
+    ) -> Result<Self> {
+        let data = export(data, Use::Write)?;
+        let collective = collective.resolve([data.as_ref(), None])?;
+        let len = data.as_ref().map_or(0, Export::len);
+        let pending = moving(py, len, || team.start_in_place(&collective, foreign(data)));
+        Ok(Self { pending, team: team.clone() })
+    }
+}
+
+impl<B: Send + Sync + 'static> Started<B> {
+    /// Waits as a blocking call does: however it ends, the arrays are no longer in use.
+    pub fn finish(self, py: Python<'_>, timeout: Option<Duration>) -> Result<()> {
+        let seconds = timeout.unwrap_or_default().as_secs_f64();
+        let (reason, failure) = match in_slices(
+            py,
+            timeout,
+            |slice| Ok(self.done_within(py, slice)),
+        ) {
+            Ok(true) => return Ok(self.pending.wait().map(drop).map_err(|failed| failed.error)?),
+            Ok(false) => {
+                let reason = format!("a collective took over {seconds} s");
+                let text = format!(
+                    "{reason}, so the team is aborted (allow more time, or check that every rank makes the call)"
+                );
+                (reason, exception(ErrorKind::TimedOut, text))
+            }
+            Err(interruption) => ("it was interrupted".into(), interruption),
+        };
+        py.detach(|| {
+            self.team.abort(&reason);
+            _ = self.pending.wait();
+        });
+        Err(failure)
+    }
+}
+
+impl<B: Send + Sync + 'static> Flight for Started<B> {
+    fn done_within(&self, py: Python<'_>, timeout: Duration) -> bool {
+        py.detach(|| self.pending.wait_timeout(timeout))
+    }
+
+    fn cancel(&self) {
+        if !self.pending.is_done() {
+            self.team.abort("a collective was cancelled");
+        }
+    }
+
+    fn land(self: Box<Self>, py: Python<'_>) -> PyResult<farside::Result<Object>> {
+        Ok(self.pending.wait().map(|_| py.None()).map_err(|failed| failed.error))
+    }
+}
+
+fn export(array: Array, purpose: Use) -> PyResult<Option<Export>> {
+    array.map(|array| Export::of(array, purpose)).transpose()
+}
+
+fn foreign(export: Option<Export>) -> Foreign {
+    export.map_or_else(crate::buffer::nothing, Export::into_foreign)
+}

@@ -1,0 +1,340 @@
+//! Ranks that run collectives together.
+
+use std::collections::HashMap;
+use std::sync::mpsc::channel;
+use std::sync::{Mutex, PoisonError};
+
+use farside::Shared;
+use pyo3::prelude::*;
+use pyo3::{PyTraverseError, PyVisit};
+
+use crate::buffer::Sweep;
+use crate::collective::Collective;
+use crate::context::Context;
+use crate::endpoint::Endpoint;
+use crate::error::{Failure, Result};
+use crate::region::Region;
+use crate::remote::RemoteRegion;
+use crate::request::Request;
+use crate::started::{Array, Started};
+use crate::wait::{Aside, Handle, duration, receive};
+use crate::worker::Worker;
+
+/// Ranks that run collectives together. Every rank must make the same calls in the same order.
+///
+/// A call with bad arguments fails alone and does not count. A lost rank, a disagreement, a timeout or
+/// Ctrl-C in a blocking call fails the team on all ranks, for good. The rank leaves when it drops the team.
+#[pyclass(frozen, module = "farside")]
+pub struct Team {
+    /// The worker of the team's endpoints, for receiving from any rank.
+    #[pyo3(get)]
+    worker: Py<Worker>,
+    endpoints: Mutex<HashMap<usize, farside::Endpoint<Shared>>>,
+    inner: Handle<farside::Team>,
+}
+
+#[pymethods]
+impl Team {
+    /// Joins the job that `farside run`, mpirun, mpiexec, srun or torchrun started this process in.
+    ///
+    /// Without a launcher, it makes a team of one.
+    #[staticmethod]
+    #[pyo3(signature = (context=None))]
+    fn from_env(py: Python<'_>, context: Option<&Context>) -> Result<Self> {
+        let context = context.map_or_else(farside::Context::new, |given| Ok(given.0.clone()))?;
+        Self::new(py, Aside::start(move || farside::Team::from_env_in(&context))?.wait(py)?)
+    }
+
+    /// Whether a launcher started this process as a rank.
+    #[staticmethod]
+    fn is_launched() -> bool {
+        farside::Team::is_launched()
+    }
+
+    /// Joins a team of `size` ranks, whose rank 0 listens at `root` until all have come.
+    #[staticmethod]
+    fn join(
+        py: Python<'_>,
+        context: &Context,
+        rank: usize,
+        size: usize,
+        root: String,
+    ) -> Result<Self> {
+        let context = context.0.clone();
+        Self::new(
+            py,
+            Aside::start(move || farside::Team::join(&context, rank, size, &root))?.wait(py)?,
+        )
+    }
+
+    /// Forms a team of processes that can already talk, as through a key-value store.
+    ///
+    /// `exchange` is called a few times, equally often on all ranks. It must publish the bytes that it
+    /// is given and return every rank's, in rank order, or raise in bounded time.
+    #[staticmethod]
+    fn from_exchange(
+        context: &Context,
+        rank: usize,
+        size: usize,
+        exchange: &Bound<'_, PyAny>,
+    ) -> Result<Self> {
+        let (py, context) = (exchange.py(), context.0.clone());
+        let ((ask, mut questions), (answer, answers)) = (channel(), channel::<Vec<Vec<u8>>>());
+        let forming = Aside::start(move || {
+            farside::Team::from_exchange(&context, rank, size, |own| {
+                ask.send(own.to_vec())?;
+                Ok(answers.recv()?)
+            })
+        })?;
+        while let Some(own) = receive(py, &mut questions)? {
+            _ = answer.send(exchange.call1((own,))?.extract()?);
+        }
+        Self::new(py, forming.wait(py)?)
+    }
+
+    fn __repr__(&self) -> String {
+        format!("<Team of {}, rank {}>", self.inner.size(), self.inner.rank())
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.worker)
+    }
+
+    /// This process's number, from 0.
+    #[getter]
+    fn rank(&self) -> usize {
+        self.inner.rank()
+    }
+
+    /// The number of ranks.
+    #[getter]
+    fn size(&self) -> usize {
+        self.inner.size()
+    }
+
+    /// The context that the team lives in.
+    #[getter]
+    fn context(&self) -> Context {
+        Context(self.inner.context().clone().into())
+    }
+
+    /// The endpoint to `rank`, which is connected on first use. Its messages never mix with collectives.
+    fn endpoint(&self, py: Python<'_>, rank: usize) -> Result<Endpoint> {
+        let known = || self.endpoints.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(endpoint) = known().get(&rank) {
+            return Ok(Endpoint(endpoint.clone().into()));
+        }
+        let team = self.inner.clone();
+        let endpoint = Aside::start(move || team.endpoint(rank))?.wait(py)?;
+        known().insert(rank, endpoint.clone());
+        Ok(Endpoint(endpoint.into()))
+    }
+
+    /// Makes a team of the ranks that give the same `color`, ordered by `key` and then by their ranks here.
+    ///
+    /// It is a collective call.
+    #[pyo3(signature = (color, key=0))]
+    fn split(&self, py: Python<'_>, color: u32, key: i64) -> Result<Self> {
+        let part = self.together(py, move |team| team.split(color, key))?;
+        // Both teams have one worker, and so one set of handlers.
+        Ok(Self {
+            worker: self.worker.clone_ref(py),
+            endpoints: Mutex::default(),
+            inner: part.into(),
+        })
+    }
+
+    /// Gives every rank access to each rank's `region`, its own included. It is a collective call.
+    fn share(&self, py: Python<'_>, region: &Region) -> Result<Vec<RemoteRegion>> {
+        let region = region.0.clone();
+        let remotes = self.together(py, move |team| team.share(&region))?;
+        Ok(remotes.into_iter().map(|remote| RemoteRegion(remote.into())).collect())
+    }
+
+    /// Fails the team on all ranks: calls that wait raise `CancelledError` with `reason`, and so do later ones.
+    fn abort(&self, py: Python<'_>, reason: &str) {
+        py.detach(|| self.inner.abort(reason));
+    }
+
+    /// Raises the error that the next call would end with, if it is known already.
+    fn check(&self) -> Result<()> {
+        Ok(self.inner.check()?)
+    }
+
+    /// Runs any collective. An array that this rank has no use for may be `None`.
+    #[pyo3(signature = (collective, input, output, *, timeout=None))]
+    fn run(
+        &self,
+        py: Python<'_>,
+        collective: &Collective,
+        input: Array,
+        output: Array,
+        timeout: Option<f64>,
+    ) -> Result<()> {
+        let (_sweep, timeout) = (Sweep(py), duration(timeout)?);
+        Started::apart(py, &self.inner, collective, input, output)?.finish(py, timeout)
+    }
+
+    /// Runs any collective on one array: the larger of the two, with the smaller as this rank's block inside it.
+    #[pyo3(signature = (collective, data, *, timeout=None))]
+    fn run_in_place(
+        &self,
+        py: Python<'_>,
+        collective: &Collective,
+        data: Array,
+        timeout: Option<f64>,
+    ) -> Result<()> {
+        let (_sweep, timeout) = (Sweep(py), duration(timeout)?);
+        Started::in_place(py, &self.inner, collective, data)?.finish(py, timeout)
+    }
+
+    /// Starts a `run`. It goes on whether or not anyone waits.
+    fn start(
+        &self,
+        py: Python<'_>,
+        collective: &Collective,
+        input: Array,
+        output: Array,
+    ) -> Result<Request> {
+        let _sweep = Sweep(py);
+        Started::apart(py, &self.inner, collective, input, output).map(Request::new)
+    }
+
+    /// Starts a `run_in_place`.
+    fn start_in_place(
+        &self,
+        py: Python<'_>,
+        collective: &Collective,
+        data: Array,
+    ) -> Result<Request> {
+        let _sweep = Sweep(py);
+        Started::in_place(py, &self.inner, collective, data).map(Request::new)
+    }
+
+    /// Returns once every rank has called it. It flushes no puts.
+    #[pyo3(signature = (*, timeout=None))]
+    fn barrier(&self, py: Python<'_>, timeout: Option<f64>) -> Result<()> {
+        self.run_in_place(py, &Collective::barrier(), None, timeout)
+    }
+
+    /// Copies the root's `data` to every rank's.
+    #[pyo3(signature = (data, root, *, timeout=None))]
+    fn broadcast(&self, data: &Bound<'_, PyAny>, root: usize, timeout: Option<f64>) -> Result<()> {
+        self.run_in_place(data.py(), &Collective::broadcast(root), Some(data), timeout)
+    }
+
+    /// Combines all ranks' `data`, item by item, into every rank's.
+    #[pyo3(signature = (data, op="sum", *, timeout=None))]
+    fn allreduce(&self, data: &Bound<'_, PyAny>, op: &str, timeout: Option<f64>) -> Result<()> {
+        self.run_in_place(data.py(), &Collective::allreduce(op)?, Some(data), timeout)
+    }
+
+    /// Combines all ranks' `input`, item by item, into every rank's `output`.
+    #[pyo3(signature = (input, output, op="sum", *, timeout=None))]
+    fn allreduce_into(
+        &self,
+        py: Python<'_>,
+        input: Array,
+        output: Array,
+        op: &str,
+        timeout: Option<f64>,
+    ) -> Result<()> {
+        self.run(py, &Collective::allreduce(op)?, input, output, timeout)
+    }
+
+    /// Combines all ranks' `data`, item by item, into the root's. The others' stays as it is.
+    #[pyo3(signature = (data, op, root, *, timeout=None))]
+    fn reduce(
+        &self,
+        data: &Bound<'_, PyAny>,
+        op: &str,
+        root: usize,
+        timeout: Option<f64>,
+    ) -> Result<()> {
+        self.run_in_place(data.py(), &Collective::reduce(op, root)?, Some(data), timeout)
+    }
+
+    /// Combines all ranks' `input`, and gives each rank its block of the result.
+    #[pyo3(signature = (input, output, op="sum", *, timeout=None))]
+    fn reduce_scatter(
+        &self,
+        py: Python<'_>,
+        input: Array,
+        output: Array,
+        op: &str,
+        timeout: Option<f64>,
+    ) -> Result<()> {
+        self.run(py, &Collective::reduce_scatter(op)?, input, output, timeout)
+    }
+
+    /// Makes each rank's `input` its block of the root's `output`. The others' `output` may be `None`.
+    #[pyo3(signature = (input, output, root, *, timeout=None))]
+    fn gather(
+        &self,
+        py: Python<'_>,
+        input: Array,
+        output: Array,
+        root: usize,
+        timeout: Option<f64>,
+    ) -> Result<()> {
+        self.run(py, &Collective::gather(root), input, output, timeout)
+    }
+
+    /// Gives each rank its block of the root's `input`. The others' `input` may be `None`.
+    #[pyo3(signature = (input, output, root, *, timeout=None))]
+    fn scatter(
+        &self,
+        py: Python<'_>,
+        input: Array,
+        output: Array,
+        root: usize,
+        timeout: Option<f64>,
+    ) -> Result<()> {
+        self.run(py, &Collective::scatter(root), input, output, timeout)
+    }
+
+    /// Makes each rank's `input` its block of every rank's `output`.
+    #[pyo3(signature = (input, output, *, timeout=None))]
+    fn allgather(
+        &self,
+        py: Python<'_>,
+        input: Array,
+        output: Array,
+        timeout: Option<f64>,
+    ) -> Result<()> {
+        self.run(py, &Collective::allgather(), input, output, timeout)
+    }
+
+    /// Makes block `j` of rank `i`'s `input` block `i` of rank `j`'s `output`.
+    #[pyo3(signature = (input, output, *, timeout=None))]
+    fn alltoall(
+        &self,
+        py: Python<'_>,
+        input: Array,
+        output: Array,
+        timeout: Option<f64>,
+    ) -> Result<()> {
+        self.run(py, &Collective::alltoall(), input, output, timeout)
+    }
+}
+
+impl Team {
+    fn new(py: Python<'_>, team: farside::Team) -> Result<Self> {
+        let worker = Py::new(py, Worker::from(team.worker().clone()))?;
+        Ok(Self { worker, endpoints: Mutex::default(), inner: team.into() })
+    }
+
+    /// Makes a collective call that has only a blocking form.
+    fn together<T: Send + 'static>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&farside::Team) -> farside::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let team = self.inner.clone();
+        Aside::start(move || call(&team))?.wait(py).inspect_err(|failure| {
+            if let Failure::Python(_) = failure {
+                self.abort(py, "it was interrupted");
+            }
+        })
+    }
+}
