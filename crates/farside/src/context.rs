@@ -32,6 +32,13 @@ impl Context {
         })))
     }
 
+    /// A context whose workers advance only when they are told to.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn without_service(config: Config) -> Result<Self> {
+        let (commons, service) = (Arc::new(Commons::new(config)?), Some(Service::idle()?));
+        Ok(Self(Arc::new(Parts { commons, service })))
+    }
+
     /// Its settings.
     pub fn config(&self) -> &Config {
         &self.0.commons.config

@@ -16,6 +16,8 @@ mod context;
 mod endpoint;
 mod engine;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod harness;
 mod lend;
 mod listener;
 mod memory;

@@ -37,18 +37,23 @@ struct Shared {
 
 impl Service {
     pub(crate) fn start() -> Result<Self> {
+        let mut service = Self::idle()?;
+        let own = service.shared.clone();
+        let thread = thread::Builder::new().name("farside-service".into()).spawn(move || own.run());
+        service.thread =
+            Some(thread.map_err(|cause| Error::system("start the service thread", cause))?);
+        Ok(service)
+    }
+
+    /// One without its thread.
+    pub(crate) fn idle() -> Result<Self> {
         let shared = Arc::new(Shared {
             poller: Arc::new(Poller::new()?),
             engines: Mutex::default(),
             stop: Bell::new()?,
         });
         shared.poller.add(&shared.stop, STOP, Interest::IN)?;
-        let own = shared.clone();
-        let thread = thread::Builder::new().name("farside-service".into()).spawn(move || own.run());
-        Ok(Self {
-            shared,
-            thread: Some(thread.map_err(|cause| Error::system("start the service thread", cause))?),
-        })
+        Ok(Self { shared, thread: None })
     }
 
     /// Makes an engine that this thread looks after.

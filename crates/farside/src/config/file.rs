@@ -21,7 +21,7 @@ type Entry<'a> = (usize, String, &'a DeValue<'a>);
 
 impl Config {
     /// Takes from the file whatever is still at its default, and checks the rest.
-    pub(super) fn load(&mut self, path: &Path) -> Result<()> {
+    pub(crate) fn load(&mut self, path: &Path) -> Result<()> {
         let bytes = read_small(path).map_err(|cause| {
             self.refuse("config", format!("{cause} (name a TOML file, or unset it)"))
         })?;

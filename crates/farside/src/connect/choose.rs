@@ -38,7 +38,7 @@ impl fmt::Display for PassedOver {
 }
 
 /// A connection that lacks only the server's consent.
-pub(super) struct Agreement {
+pub(crate) struct Agreement {
     pub(super) socket: Fd,
     pub(super) address: SocketAddr,
     /// What the peer brought.
@@ -56,7 +56,7 @@ enum Choice {
 }
 
 /// Both ends call this once they are authenticated.
-pub(super) fn agree(
+pub(crate) fn agree(
     commons: &Commons,
     socket: Fd,
     role: Role,

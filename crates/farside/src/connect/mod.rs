@@ -14,6 +14,8 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 pub use choose::PassedOver;
+#[cfg(any(test, fuzzing))]
+pub(crate) use choose::agree;
 pub(crate) use dial::dial;
 pub use incoming::Incoming;
 pub(crate) use reception::Reception;

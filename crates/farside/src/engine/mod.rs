@@ -4,6 +4,8 @@
 //! waits, and the service thread at all other times. No code of the user's runs inside it.
 
 mod accept;
+#[cfg(any(test, fuzzing))]
+mod by_hand;
 mod entry;
 mod gate;
 pub(crate) mod hub;

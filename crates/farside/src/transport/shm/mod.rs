@@ -2,6 +2,10 @@
 
 mod attach;
 pub(crate) mod door;
+#[cfg(test)]
+mod model;
+#[cfg(any(test, fuzzing))]
+mod pair;
 pub(crate) mod ring;
 mod socket;
 

@@ -1,0 +1,247 @@
+//! Runs the real ring and door under loom, through the interleavings and reorderings that it knows.
+//!
+//! A thread that would sleep ends instead. Once all have, whoever was woken runs again, and nothing
+//! may then be left undone.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
+
+use loom::cell::UnsafeCell;
+use loom::sync::atomic::{AtomicBool, AtomicU64, fence};
+use loom::thread;
+
+use super::door;
+use super::ring::{Reader, Shape, Words, Writer};
+
+const CELLS: usize = 2;
+const BULK: usize = 256;
+
+/// The start of a ring or a door, and the places of payloads.
+struct Page {
+    words: Vec<AtomicU64>,
+    payloads: BTreeMap<usize, UnsafeCell<u64>>,
+    has_fences: bool,
+}
+
+impl Page {
+    fn new(has_fences: bool) -> Self {
+        let bulk = Shape::<CELLS, BULK>::BULK_START;
+        let places = [552, 616].into_iter().chain((bulk..bulk + BULK).step_by(64));
+        Self {
+            words: (0..80).map(|_| AtomicU64::new(0)).collect(),
+            payloads: places.map(|place| (place, UnsafeCell::new(0))).collect(),
+            has_fences,
+        }
+    }
+}
+
+impl Words for Page {
+    fn load(&self, at: usize, order: Ordering) -> u64 {
+        self.words[at / 8].load(order)
+    }
+
+    // loom does not order a plain store against another thread's swap of the same word, as CPUs do.
+    fn store(&self, at: usize, value: u64, order: Ordering) {
+        self.words[at / 8].swap(value, order);
+    }
+
+    fn swap(&self, at: usize, value: u64, order: Ordering) -> u64 {
+        self.words[at / 8].swap(value, order)
+    }
+
+    fn fetch_or(&self, at: usize, value: u64, order: Ordering) -> u64 {
+        self.words[at / 8].fetch_or(value, order)
+    }
+
+    fn fence(&self) {
+        if self.has_fences {
+            fence(SeqCst);
+        }
+    }
+}
+
+/// One worker's door, and the socket that wakes it.
+struct Porch {
+    door: Option<Page>,
+    is_woken: AtomicBool,
+}
+
+impl Porch {
+    fn new(door: Option<Page>) -> Self {
+        Self { door, is_woken: AtomicBool::new(false) }
+    }
+
+    fn knock(&self, number: usize) {
+        if self.door.as_ref().is_none_or(|door| door::knock(door, number)) {
+            self.is_woken.swap(true, Ordering::Release);
+        }
+    }
+
+    fn take_wake_up(&self) -> bool {
+        self.is_woken.swap(false, Ordering::Acquire)
+    }
+
+    /// The numbers that were knocked for, or `None` once the worker sleeps.
+    fn sleep(&self) -> Option<Vec<usize>> {
+        let (door, mut numbers) = (self.door.as_ref()?, Vec::new());
+        (!door::fall_asleep(door)).then_some(())?;
+        door::wake_up(door);
+        door::answer(door, |number| numbers.push(number));
+        Some(numbers)
+    }
+}
+
+struct Link {
+    ring: Page,
+    of_reader: Porch,
+    of_writer: Porch,
+    /// The length of each piece to send.
+    lens: &'static [usize],
+}
+
+// SAFETY: loom runs its threads one at a time, and itself reports any race on a payload.
+unsafe impl Sync for Link {}
+
+#[derive(Default)]
+struct Sender {
+    writer: Writer<CELLS, BULK>,
+    sent: usize,
+}
+
+impl Sender {
+    /// Sends until it is done, or must sleep until there is room.
+    fn run(&mut self, link: &Link) {
+        let ring = &link.ring;
+        while let Some(&len) = link.lens.get(self.sent) {
+            let number = self.sent as u64 + 1;
+            // SAFETY: loom checks that nobody else is using the cell.
+            let fill = |at| ring.payloads[&at].with_mut(|payload| unsafe { *payload = number });
+            if self.writer.push(ring, [number; 4], len, fill) {
+                self.sent += 1;
+            } else if self.writer.await_room(ring) {
+                break;
+            }
+        }
+        ring.fence();
+        if self.writer.owes_knock(ring) {
+            link.of_reader.knock(0);
+        }
+    }
+}
+
+#[derive(Default)]
+struct Receiver {
+    reader: Reader<CELLS, BULK>,
+    received: usize,
+}
+
+impl Receiver {
+    /// Polls the ring, and then sleeps.
+    fn run(&mut self, link: &Link) {
+        let ring = &link.ring;
+        loop {
+            self.reader.start_polling(ring);
+            while let Some(cell) = self.reader.peek(ring).unwrap() {
+                let number = self.received as u64 + 1;
+                // SAFETY: as in `Sender::run`.
+                let payload = ring.payloads[&cell.offset].with(|payload| unsafe { *payload });
+                assert_eq!((cell.header, payload), ([number; 4], number));
+                assert_eq!(cell.len, link.lens[self.received]);
+                self.received += 1;
+                if self.reader.consume(ring, cell.len) {
+                    link.of_writer.knock(0);
+                }
+            }
+            if self.reader.stop_polling(ring) && link.of_reader.sleep().is_none() {
+                return;
+            }
+        }
+    }
+}
+
+fn check(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
+    let mut checker = loom::model::Builder::new();
+    checker.preemption_bound.get_or_insert(preemptions);
+    checker.check(model);
+}
+
+fn deliver(lens: &'static [usize], has_door: bool, has_fences: bool) {
+    check(3, move || {
+        let link = Arc::new(Link {
+            ring: Page::new(has_fences),
+            of_reader: Porch::new(has_door.then(|| Page::new(has_fences))),
+            of_writer: Porch::new(None),
+            lens,
+        });
+        let (mut sender, mut receiver, own) =
+            (Sender::default(), Receiver::default(), link.clone());
+        let sending = thread::spawn(move || {
+            sender.run(&own);
+            sender
+        });
+        receiver.run(&link);
+        let mut sender = sending.join().unwrap();
+        loop {
+            if link.of_reader.take_wake_up() {
+                receiver.run(&link);
+            } else if link.of_writer.take_wake_up() {
+                sender.run(&link);
+            } else {
+                break;
+            }
+        }
+        assert!(receiver.received == lens.len(), "a wake-up was lost");
+    });
+}
+
+#[test]
+fn a_reader_that_falls_asleep_is_woken_through_its_door() {
+    deliver(&[8, 64], true, true);
+}
+
+#[test]
+fn a_reader_that_falls_asleep_is_woken_through_its_socket() {
+    deliver(&[8, 64], false, true);
+}
+
+#[test]
+fn a_writer_waits_for_room_and_overwrites_nothing() {
+    deliver(&[8, 8, 8], false, true);
+    deliver(&[64; 5], false, true);
+}
+
+#[test]
+#[should_panic = "a wake-up was lost"]
+fn the_model_notices_a_ring_without_fences() {
+    deliver(&[8], false, false);
+}
+
+fn knock_together(numbers: [usize; 2], has_fences: bool) {
+    check(3, move || {
+        let porch = Arc::new(Porch::new(Some(Page::new(has_fences))));
+        let knockers = numbers.map(|number| {
+            let porch = porch.clone();
+            thread::spawn(move || porch.knock(number))
+        });
+        let mut answered: Vec<_> = std::iter::from_fn(|| porch.sleep()).flatten().collect();
+        knockers.into_iter().for_each(|knocker| knocker.join().unwrap());
+        if porch.is_woken.load(Relaxed) {
+            answered.extend(std::iter::from_fn(|| porch.sleep()).flatten());
+        }
+        answered.sort();
+        assert!(answered == numbers, "a knock was lost");
+    });
+}
+
+#[test]
+fn every_knock_is_answered_once() {
+    knock_together([3, 5], true);
+    knock_together([3, 70], true);
+}
+
+#[test]
+#[should_panic = "a knock was lost"]
+fn the_model_notices_a_door_without_fences() {
+    knock_together([3, 5], false);
+}
