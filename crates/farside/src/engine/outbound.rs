@@ -234,6 +234,9 @@ impl Peer {
                 return Ok(None);
             };
             if work.slot != SlotId::NONE && slots.pending(work.slot).is_none() {
+                // The next flush must do what a cancelled one did not.
+                self.unflushed |=
+                    matches!(work.job, Job::Frame(header, ..) if header.is(Kind::Flush));
                 continue;
             }
             let Some(stuck) = self.run(&mut work, slots, fabric)? else { continue };
