@@ -231,7 +231,7 @@ impl Engine {
                 }
                 if events == Interest::OUT { Ok(false) } else { self.read_stream(id) }
             }
-            Link::Shm(link) => link.read_socket().map(|()| link.has_piece()),
+            Link::Shm(link) => link.read_socket(),
             Link::Verbs(link) => match link.read_socket(
                 &mut self.fabric,
                 id.0,

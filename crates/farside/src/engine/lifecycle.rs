@@ -57,8 +57,9 @@ impl Engine {
         });
         self.peers.insert(Peer::new(info.clone(), link, ping_period(peer_timeout)));
         self.quicken(ping_period(peer_timeout));
-        // A new door is not armed yet.
+        // A new door is not armed yet, and an engine that never was has no ticks.
         self.disarm();
+        self.slots.aftermath = true;
         tracing::debug!(peer = %info, "connected");
         Ok(info)
     }

@@ -84,6 +84,8 @@ impl Engine {
             liveness.since_ping = Duration::ZERO;
         }
         let (spare, is_idle) = (peer.purse.spare(), !peer.has_backlog());
+        // Requests may be held up by replies that take long to arrive, and send nothing meanwhile.
+        let is_sending = peer.current.is_some() || !peer.replies.is_empty();
         match &mut peer.link {
             Link::Shm(link) => {
                 link.tidy();
@@ -95,7 +97,7 @@ impl Engine {
             }
             Link::Tcp(link) => {
                 link.tidy();
-                if pings && is_idle {
+                if pings && !is_sending {
                     self.reply(id, Job::bare(Header::with(Kind::Ping, 0)));
                 }
             }

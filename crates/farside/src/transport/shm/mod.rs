@@ -209,9 +209,10 @@ impl ShmLink {
         self.reader.stop_polling(&self.inbound)
     }
 
-    /// Reads what the socket holds.
-    pub(crate) fn read_socket(&mut self) -> Result<()> {
-        let mut packet = [0; 3];
+    /// Reads what the socket holds. True if the ring must be polled, even if it is empty: a writer
+    /// that has knocked takes that for granted.
+    pub(crate) fn read_socket(&mut self) -> Result<bool> {
+        let (mut packet, mut has_knocked) = ([0; 3], false);
         for _ in 0..1024 {
             match self.socket.receive(&mut packet) {
                 Err(Errno::AGAIN | Errno::INTR) => break,
@@ -222,13 +223,13 @@ impl ShmLink {
                     self.door = page.map(|page| (Window::new(page), number));
                 }
                 Ok((_, fd)) if packet[0] == REGION => self.descriptors.push_back(fd),
-                Ok(_) => {}
+                Ok(_) => has_knocked |= packet[0] == WAKE,
             }
             if self.descriptors.len() > MOST_DESCRIPTORS {
                 return Err(violation("descriptors that nobody asked for"));
             }
         }
-        Ok(())
+        Ok(has_knocked || self.has_piece())
     }
 
     pub(crate) fn send_descriptor(&self, fd: BorrowedFd<'_>) -> bool {
