@@ -249,9 +249,12 @@ impl Slots {
     /// Frees a slot that is in use, and returns it with whether its [`Extra`] must be taken.
     #[inline(always)]
     pub(super) fn free(&mut self, id: SlotId) -> (&mut Slot, bool) {
-        self.free.push(id.index);
+        // A stopped peer can keep an old id alive for any time, so generations must not come round.
+        if id.generation < u32::MAX - 1 {
+            self.free.push(id.index);
+        }
         let slot = &mut self.slots[id.index as usize];
-        (slot.state, slot.generation) = (State::Free, slot.generation.wrapping_add(1));
+        (slot.state, slot.generation) = (State::Free, slot.generation + 1);
         let has_extra = slot.has_extra;
         (slot, has_extra)
     }
@@ -266,5 +269,23 @@ impl Slots {
 impl Completion {
     pub(crate) fn into_parcel(self) -> Parcel {
         *self.parcel.expect("an operation that makes something delivers it or fails")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_old_id_never_names_a_later_operation() {
+        let mut slots = Slots::default();
+        let old = slots.begin(PeerId::NONE, Purpose::Plain);
+        slots.free(old);
+        slots.slots[0].generation = u32::MAX - 3;
+        for _ in 0..8 {
+            let new = slots.begin(PeerId::NONE, Purpose::Plain);
+            assert!(slots.pending(old).is_none());
+            slots.free(new);
+        }
     }
 }
