@@ -144,6 +144,12 @@ impl<B> fmt::Debug for Failed<B> {
 
 impl<B> std::error::Error for Failed<B> {}
 
+/// Logs from within an engine. A subscriber that panics there would leave operations half done.
+#[cold]
+pub(crate) fn log(emit: impl FnOnce()) {
+    _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(emit));
+}
+
 /// Makes bytes from a peer fit for a terminal or a log: bounded, with control characters escaped.
 pub(crate) fn printable(bytes: &[u8]) -> String {
     const LONGEST: usize = 2048;

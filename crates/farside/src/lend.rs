@@ -24,8 +24,8 @@ pub(crate) fn borrowed<M: Mode, const WRITE: bool>(
     Abandon::<M>::new(home, slot).finish(Some(engine), Pace::until(None))
 }
 
-/// Only a log subscriber could panic while an operation is being started. The engine would then keep
-/// a span that nobody answers for.
+/// Nothing should panic while an operation is being started. The engine would then keep a span that
+/// nobody answers for.
 #[inline(always)]
 pub(crate) fn without_unwinding<T>(work: impl FnOnce() -> T) -> T {
     struct Abort;

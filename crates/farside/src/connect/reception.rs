@@ -12,6 +12,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 use super::auth::{Role, authenticate};
 use super::{Incoming, choose, spawn};
 use crate::commons::Commons;
+use crate::error::log;
 use crate::sys::Fd;
 use crate::{Error, ErrorKind, Result, address};
 
@@ -30,6 +31,7 @@ pub(crate) struct Reception {
     threads: Arc<()>,
     /// Callers that have yet to prove the secret, oldest first.
     unproven: VecDeque<(Instant, Weak<Fd>)>,
+    has_warned: bool,
 }
 
 impl Reception {
@@ -42,7 +44,14 @@ impl Reception {
         }
         let (socket, address) =
             outcome.map_err(|cause| Error::system(format_args!("listen on {address}"), cause))?;
-        Ok(Self { socket, address, commons, threads: Arc::default(), unproven: VecDeque::new() })
+        Ok(Self {
+            socket,
+            address,
+            commons,
+            threads: Arc::default(),
+            unproven: VecDeque::new(),
+            has_warned: false,
+        })
     }
 
     /// Starts a handshake with each caller in the kernel's queue. False if it ran out of room.
@@ -69,7 +78,9 @@ impl Reception {
                 Err(cause) => Err(Error::system("accept a caller", cause)),
             };
             if let Err(error) = started {
-                tracing::debug!("{error}");
+                if !std::mem::replace(&mut self.has_warned, true) {
+                    log(|| tracing::warn!("callers at {} have to wait: {error}", self.address));
+                }
                 self.evict(MOST_HANDSHAKES / 4, SUSPECT);
                 return false;
             }

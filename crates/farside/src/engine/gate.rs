@@ -82,10 +82,9 @@ impl<T> Gate<T> {
 
     #[inline]
     pub(crate) fn enter_shared(&self) -> Result<Pass<'_, T>> {
-        let held = match self.fenced.try_lock() {
-            Ok(held) if self.birth.is_here() => held,
-            _ => self.wait_for_mutex()?,
-        };
+        // The error of a poisoned mutex holds the lock, and must be gone before waiting for it.
+        let at_once = self.fenced.try_lock().ok().filter(|_| self.birth.is_here());
+        let held = at_once.map_or_else(|| self.wait_for_mutex(), Ok)?;
         Ok(Pass { gate: self, held: Some(held) })
     }
 

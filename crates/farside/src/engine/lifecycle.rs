@@ -10,6 +10,7 @@ use super::peer::{Closing, Counters, Info, Peer, PeerId};
 use super::slots::{Purpose, SlotId};
 use super::{Engine, Peers, token};
 use crate::connect::Connection;
+use crate::error::log;
 use crate::protocol::frame::{Header, Kind};
 use crate::sys::Interest;
 use crate::transport::shm::Door;
@@ -60,7 +61,7 @@ impl Engine {
         // A new door is not armed yet, and an engine that never was has no ticks.
         self.disarm();
         self.slots.aftermath = true;
-        tracing::debug!(peer = %info, "connected");
+        log(|| tracing::debug!(peer = %info, "connected"));
         Ok(info)
     }
 
@@ -247,11 +248,11 @@ impl Engine {
             Some(error) => error,
             None => cause.context(format_args!("lost the endpoint to {}", peer.info)),
         };
-        match error.kind() {
+        log(|| match error.kind() {
             ErrorKind::Protocol => tracing::warn!("{error}"),
             ErrorKind::Closed => tracing::debug!("{error}"),
             _ => tracing::info!("{error}"),
-        }
+        });
         peer.stop(error.clone());
         peer.window.close(&mut self.budget);
         (peer.current, peer.replies, peer.requests, peer.awaited) = Default::default();

@@ -7,6 +7,7 @@ use super::outbound::Job;
 use super::peer::PeerId;
 use super::slots::{Completion, Orphan, Purpose, SlotId};
 use super::{Engine, Peers};
+use crate::error::log;
 use crate::memory::shared::{Span, SpanMut};
 use crate::protocol::credit::{Window, cost};
 use crate::protocol::frame::{
@@ -281,7 +282,10 @@ impl Engine {
             && !u16::try_from(label.tag).is_ok_and(|handler| self.handlers.contains(&handler))
         {
             if !self.peers[id.index()].has_refused {
-                tracing::warn!(peer = %self.peers[id.index()].info, handler = label.tag, "dropped an active message: no handler has its id");
+                let (peer, handler) = (&self.peers[id.index()].info, label.tag);
+                log(
+                    || tracing::warn!(%peer, handler, "dropped an active message: no handler has its id"),
+                );
             }
             self.refuse(id, Refusal::UnknownHandler, label.tag, "");
             return self.discard(message);

@@ -40,7 +40,19 @@ pub(crate) struct Memory {
 pub(super) enum Storage {
     Shared(Window, Fd),
     Private(Window),
-    Foreign(Foreign),
+    Foreign(Lent),
+}
+
+/// Foreign memory, which its region holds too. Whoever else lets go last may be inside an engine,
+/// where an owner's destructor that takes a lock or uses the worker would never return.
+pub(super) struct Lent(pub(super) Option<Arc<Foreign>>);
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        if let Some(last) = self.0.take().and_then(Arc::into_inner) {
+            _ = std::thread::Builder::new().name("farside-release".into()).spawn(|| drop(last));
+        }
+    }
 }
 
 impl Storage {
@@ -60,7 +72,7 @@ impl Storage {
     fn span(&self) -> SpanMut<'_> {
         match self {
             Self::Shared(window, _) | Self::Private(window) => window.span(),
-            Self::Foreign(foreign) => foreign.bytes(),
+            Self::Foreign(Lent(foreign)) => foreign.as_deref().map_or(Span::EMPTY, Foreign::bytes),
         }
     }
 }

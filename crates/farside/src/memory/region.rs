@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use foldhash::HashMap;
 
 use super::access::{check_word, out_of_range, resolve};
-use super::backing::{Memory, Storage};
+use super::backing::{Lent, Memory, Storage};
 use super::grant::Grant;
 use super::local::sealed::{Read, Stable, Write};
 use super::shared::{Span, SpanMut};
@@ -41,6 +41,8 @@ struct Keys {
     commons: Arc<Commons>,
     whole: Arc<Grant>,
     others: Mutex<HashMap<Key, Arc<Grant>>>,
+    /// Dropped after the grants, so that memory which nothing else uses is released on the spot.
+    _foreign: Option<Arc<Foreign>>,
 }
 
 /// The choices that a [`Region`] is made with. It comes from [`Context::region_builder`](crate::Context::region_builder).
@@ -118,7 +120,7 @@ impl RegionBuilder {
     pub fn expose(self, memory: Foreign) -> Result<Region> {
         self.commons.birth.check()?;
         let len = memory.bytes().len();
-        self.revocable(true).finish(Storage::Foreign(memory), len)
+        self.revocable(true).finish(Storage::Foreign(Lent(Some(Arc::new(memory)))), len)
     }
 
     fn finish(self, storage: Storage, len: usize) -> Result<Region> {
@@ -140,6 +142,8 @@ impl RegionBuilder {
         adapters.retain(|adapter| {
             devices.is_empty() || devices.iter().any(|name| adapter.name.eq_ignore_ascii_case(name))
         });
+        let _foreign =
+            if let Storage::Foreign(Lent(lent)) = &storage { lent.clone() } else { None };
         let mut memory = Memory::new(storage, len, self.revocable, devices);
         if self.adapter_atomics {
             let adapter = adapters.iter().find(|adapter| adapter.has_atomics).ok_or_else(|| {
@@ -150,7 +154,10 @@ impl RegionBuilder {
         }
         let memory = Arc::new(memory);
         let whole = commons.grants.add(&memory, (0, len), access);
-        Ok(Region { memory, keys: Arc::new(Keys { commons, whole, others: Mutex::default() }) })
+        Ok(Region {
+            memory,
+            keys: Arc::new(Keys { commons, whole, others: Mutex::default(), _foreign }),
+        })
     }
 }
 

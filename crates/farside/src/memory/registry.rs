@@ -9,6 +9,7 @@ use farside_verbs::{self as verbs};
 use super::buf;
 use super::shared::{Span, SpanMut};
 use crate::Result;
+use crate::error::log;
 use crate::transport::verbs::route::{Adapter, from_verbs};
 
 /// After a failure, this many operations copy instead before registering is tried again.
@@ -76,7 +77,7 @@ impl Registry {
                 Box::new(Entry { registration, adapter: adapter.clone(), next: OnceLock::new() })
             })),
             Err(error) => {
-                tracing::info!("a buffer will be copied: {error}");
+                log(|| tracing::info!("a buffer will be copied: {error}"));
                 self.respite.store(RESPITE, Relaxed);
                 None
             }
