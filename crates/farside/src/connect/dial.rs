@@ -91,7 +91,11 @@ fn reach(address: SocketAddr, deadline: Instant) -> Result<Fd> {
         Err(Errno::ISCONN) => Ok(Ok(())),
         outcome => Ok(outcome),
     };
-    let why = match (Stream { socket: socket.as_fd(), deadline }).retry(PollFlags::OUT, attempt) {
+    // Where nobody listens, the kernel may choose the same port for our end, and join the two.
+    let own = || SockRef::from(&socket).local_addr().ok()?.as_socket();
+    let is_itself = || own() == Some(address);
+    let reached = (Stream { socket: socket.as_fd(), deadline }).retry(PollFlags::OUT, attempt);
+    let why = match reached.map(|outcome| if is_itself() { Err(Errno::CONNREFUSED) } else { outcome }) {
         Ok(Ok(())) => {
             _ = SockRef::from(&socket).set_tcp_nodelay(true);
             return Ok(socket);

@@ -57,15 +57,15 @@ impl Drop for Lent {
 
 impl Storage {
     pub(super) fn allocate(len: usize, is_shared: bool, huge: bool) -> Result<Self> {
-        if !is_shared {
-            return Ok(Self::Private(Window::new(Mapping::private(len, huge)?)));
+        let with_status = len.saturating_add(2 * STATUS - 1) / STATUS * STATUS;
+        match is_shared.then(|| Mapping::shared("farside-region", with_status, huge)) {
+            Some(Ok((mapping, fd))) => return Ok(Self::Shared(Window::new(mapping), fd)),
+            Some(Err(error)) if error.kind() == ErrorKind::LimitExceeded => return Err(error),
+            // A sandbox that forbids shared memory leaves the other transports.
+            Some(Err(error)) => tracing::warn!("no peer will map a region: {error}"),
+            None => {}
         }
-        let (mapping, fd) = Mapping::shared(
-            "farside-region",
-            len.saturating_add(2 * STATUS - 1) / STATUS * STATUS,
-            huge,
-        )?;
-        Ok(Self::Shared(Window::new(mapping), fd))
+        Ok(Self::Private(Window::new(Mapping::private(len, huge)?)))
     }
 
     /// May be longer than the region.

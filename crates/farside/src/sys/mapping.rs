@@ -8,6 +8,7 @@ use rustix::fs::{
 };
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 use rustix::param::page_size;
+use rustix::process::{Resource, getrlimit};
 
 use super::Fd;
 use crate::{Error, ErrorKind, Result};
@@ -46,6 +47,14 @@ impl Mapping {
     /// Memory that another process can map through the descriptor.
     pub(crate) fn shared(name: &str, len: usize, huge: bool) -> Result<(Self, Fd)> {
         let len = whole_pages(len, huge)?;
+        // The kernel would answer with SIGXFSZ.
+        if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < len as u64)
+        {
+            let text = format!(
+                "cannot create {len} bytes of shared memory: files may have {limit} (raise that with \"ulimit -f\")"
+            );
+            return Err(Error::new(ErrorKind::System, text));
+        }
         let create = |flags| {
             let failed =
                 |cause| Error::system(format_args!("create {len} bytes of shared memory"), cause);
