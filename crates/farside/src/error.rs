@@ -144,10 +144,9 @@ impl<B> fmt::Debug for Failed<B> {
 
 impl<B> std::error::Error for Failed<B> {}
 
-/// Logs from within an engine. A subscriber that panics there would leave operations half done.
-#[cold]
-pub(crate) fn log(emit: impl FnOnce()) {
-    _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(emit));
+/// Runs a waker, a destructor or a log subscriber where its panic would leave others' operations half done.
+pub(crate) fn contain_panic(work: impl FnOnce()) {
+    _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
 }
 
 /// Makes bytes from a peer fit for a terminal or a log: bounded, with control characters escaped.

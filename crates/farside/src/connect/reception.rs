@@ -12,7 +12,7 @@ use socket2::{Domain, SockRef, Socket, Type};
 use super::auth::{Role, authenticate};
 use super::{Incoming, choose, spawn};
 use crate::commons::Commons;
-use crate::error::log;
+use crate::error::contain_panic;
 use crate::sys::Fd;
 use crate::{Error, ErrorKind, Result, address};
 
@@ -79,7 +79,9 @@ impl Reception {
             };
             if let Err(error) = started {
                 if !std::mem::replace(&mut self.has_warned, true) {
-                    log(|| tracing::warn!("callers at {} have to wait: {error}", self.address));
+                    contain_panic(|| {
+                        tracing::warn!("callers at {} have to wait: {error}", self.address)
+                    });
                 }
                 self.evict(MOST_HANDSHAKES / 4, SUSPECT);
                 return false;

@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::task::Waker;
 use std::thread::{self, Thread};
 use std::time::Duration;
 
@@ -14,6 +15,7 @@ use super::hub::Hub;
 use super::slots::Extra;
 use crate::Result;
 use crate::commons::Commons;
+use crate::error::contain_panic;
 use crate::sys::{Bell, Birth, wait_readable};
 
 /// An engine, as the threads that advance it share it.
@@ -126,9 +128,11 @@ fn leave_with_care(mut engine: Pass<'_, Engine>) {
     };
     drop(engine);
     for mut leftover in others.into_iter().chain(last) {
-        if let Some(waker) = leftover.waker.take() {
-            waker.wake();
-        }
+        // One task's panic must not cost the others their wake-ups.
+        contain_panic(move || {
+            leftover.waker.take().map_or((), Waker::wake);
+            drop(leftover);
+        });
     }
 }
 

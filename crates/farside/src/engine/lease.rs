@@ -8,7 +8,7 @@ use super::outbound::Job;
 use super::peer::PeerId;
 use super::slots::{Parcel, Purpose, SlotId};
 use super::{Engine, Peers};
-use crate::error::log;
+use crate::error::contain_panic;
 use crate::memory::mapped::Mapped;
 use crate::protocol::frame::{Header, Kind, Refusal, Terms};
 use crate::sys::Birth;
@@ -71,7 +71,7 @@ impl Engine {
         // Whatever keeps the region from being mapped, its owner still serves it.
         let mapped = match &mut peer.link {
             Link::Shm(link) if terms.flags & Terms::MAPPED != 0 => Mapped::new(link.take_descriptor(), &terms)
-                .inspect_err(|error| log(|| tracing::warn!(peer = %peer.info, "a region will be slow, as it is not mapped: {error}")))
+                .inspect_err(|error| contain_panic(|| tracing::warn!(peer = %peer.info, "a region will be slow, as it is not mapped: {error}")))
                 .ok(),
             _ => None,
         };

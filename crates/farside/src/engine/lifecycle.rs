@@ -10,7 +10,7 @@ use super::peer::{Closing, Counters, Info, Peer, PeerId};
 use super::slots::{Purpose, SlotId};
 use super::{Engine, Peers, token};
 use crate::connect::Connection;
-use crate::error::log;
+use crate::error::contain_panic;
 use crate::protocol::frame::{Header, Kind};
 use crate::sys::Interest;
 use crate::transport::shm::Door;
@@ -61,7 +61,7 @@ impl Engine {
         // A new door is not armed yet, and an engine that never was has no ticks.
         self.disarm();
         self.slots.aftermath = true;
-        log(|| tracing::debug!(peer = %info, "connected"));
+        contain_panic(|| tracing::debug!(peer = %info, "connected"));
         Ok(info)
     }
 
@@ -248,7 +248,7 @@ impl Engine {
             Some(error) => error,
             None => cause.context(format_args!("lost the endpoint to {}", peer.info)),
         };
-        log(|| match error.kind() {
+        contain_panic(|| match error.kind() {
             ErrorKind::Protocol => tracing::warn!("{error}"),
             ErrorKind::Closed => tracing::debug!("{error}"),
             _ => tracing::info!("{error}"),

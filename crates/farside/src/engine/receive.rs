@@ -7,7 +7,7 @@ use super::outbound::Job;
 use super::peer::PeerId;
 use super::slots::{Completion, Orphan, Purpose, SlotId};
 use super::{Engine, Peers};
-use crate::error::log;
+use crate::error::contain_panic;
 use crate::memory::shared::{Span, SpanMut};
 use crate::protocol::credit::{Window, cost};
 use crate::protocol::frame::{

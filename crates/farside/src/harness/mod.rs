@@ -2,6 +2,8 @@
 //!
 //! This exists only in builds for tests and for `cargo fuzz`.
 
+#[cfg(test)]
+mod cases;
 mod parsers;
 #[cfg(test)]
 mod replay;

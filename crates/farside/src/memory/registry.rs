@@ -9,7 +9,7 @@ use farside_verbs::{self as verbs};
 use super::buf;
 use super::shared::{Span, SpanMut};
 use crate::Result;
-use crate::error::log;
+use crate::error::contain_panic;
 use crate::transport::verbs::route::{Adapter, from_verbs};
 
 /// After a failure, this many operations copy instead before registering is tried again.
@@ -77,7 +77,7 @@ impl Registry {
                 Box::new(Entry { registration, adapter: adapter.clone(), next: OnceLock::new() })
             })),
             Err(error) => {
-                log(|| tracing::info!("a buffer will be copied: {error}"));
+                contain_panic(|| tracing::info!("a buffer will be copied: {error}"));
                 self.respite.store(RESPITE, Relaxed);
                 None
             }

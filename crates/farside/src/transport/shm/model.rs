@@ -41,7 +41,7 @@ impl Words for Page {
         self.words[at / 8].load(order)
     }
 
-    // loom does not order a plain store against another thread's swap of the same word, as CPUs do.
+    // loom lets a swap overwrite a plain store that it did not read, which no CPU does.
     fn store(&self, at: usize, value: u64, order: Ordering) {
         self.words[at / 8].swap(value, order);
     }
@@ -160,14 +160,14 @@ impl Receiver {
     }
 }
 
-fn check(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
+fn check(model: impl Fn() + Send + Sync + 'static) {
     let mut checker = loom::model::Builder::new();
-    checker.preemption_bound.get_or_insert(preemptions);
+    checker.preemption_bound.get_or_insert(4);
     checker.check(model);
 }
 
 fn deliver(lens: &'static [usize], has_door: bool, has_fences: bool) {
-    check(3, move || {
+    check(move || {
         let link = Arc::new(Link {
             ring: Page::new(has_fences),
             of_reader: Porch::new(has_door.then(|| Page::new(has_fences))),
@@ -218,7 +218,7 @@ fn the_model_notices_a_ring_without_fences() {
 }
 
 fn knock_together(numbers: [usize; 2], has_fences: bool) {
-    check(3, move || {
+    check(move || {
         let porch = Arc::new(Porch::new(Some(Page::new(has_fences))));
         let knockers = numbers.map(|number| {
             let porch = porch.clone();

@@ -8,7 +8,7 @@ use farside_verbs::raw::{Piece, Registration, SendChain, SendFlags};
 use super::route::{Route, from_verbs};
 use super::station::{Chunk, Station};
 use crate::engine::slots::SlotId;
-use crate::error::log;
+use crate::error::contain_panic;
 use crate::memory::shared::{Span, SpanMut};
 use crate::transport::Tally;
 use crate::{Error, Result};
@@ -251,7 +251,7 @@ impl Queue {
     /// Destroys the queue pair, and gives back all that it held.
     pub(super) fn stop(self, station: &mut Station) {
         if let Err(error) = self.pair.destroy() {
-            log(|| tracing::warn!("{error}"));
+            contain_panic(|| tracing::warn!("{error}"));
         }
         station.room += (self.made - self.done) as u32;
         station.staging.extend(self.records.iter().filter_map(|(_, record)| record.chunk));
