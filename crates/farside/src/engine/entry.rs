@@ -130,7 +130,7 @@ fn leave_with_care(mut engine: Pass<'_, Engine>) {
     for mut leftover in others.into_iter().chain(last) {
         // One task's panic must not cost the others their wake-ups.
         contain_panic(move || {
-            leftover.waker.take().map_or((), Waker::wake);
+            leftover.waker.take().into_iter().for_each(Waker::wake);
             drop(leftover);
         });
     }

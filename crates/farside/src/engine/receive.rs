@@ -283,7 +283,7 @@ impl Engine {
         {
             if !self.peers[id.index()].has_refused {
                 let (peer, handler) = (&self.peers[id.index()].info, label.tag);
-                log(
+                contain_panic(
                     || tracing::warn!(%peer, handler, "dropped an active message: no handler has its id"),
                 );
             }

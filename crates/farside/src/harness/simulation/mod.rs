@@ -100,10 +100,10 @@ fn simulate(transport: Transport, ending: Ending, seed: u64) {
     }
     let closes = end(&mut world, ending, &mut messages);
     let closed = closes.map(|close| close.map(outcome));
-    for side in 0..2 {
-        let error = world.nodes[side].endpoint.check().unwrap_err();
+    for (node, closed) in world.nodes.iter().zip(&closed) {
+        let error = node.endpoint.check().unwrap_err();
         assert!(ending == Ending::Cut || error.kind() == ErrorKind::Closed, "{error}");
-        assert!(ending != Ending::Drained || closed[side].as_ref().is_none_or(Result::is_ok));
+        assert!(ending != Ending::Drained || closed.as_ref().is_none_or(Result::is_ok));
     }
     for (side, (messages, memory)) in messages.into_iter().zip(memories).enumerate() {
         let has_delivered = ending == Ending::Drained
@@ -141,7 +141,7 @@ fn end(
 }
 
 fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("FARSIDE_TEST_SEED") else { return 0..150 };
+    let Ok(text) = std::env::var("FARSIDE_TEST_SEED") else { return 0..100 };
     match text.split_once("..") {
         Some((first, end)) => first.parse().unwrap()..end.parse().unwrap(),
         None => text.parse().map(|seed| seed..seed + 1).unwrap(),

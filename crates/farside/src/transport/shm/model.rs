@@ -4,7 +4,7 @@
 //! may then be left undone.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::rc::Rc;
 use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
 
 use loom::cell::UnsafeCell;
@@ -100,9 +100,6 @@ struct Link {
     lens: &'static [usize],
 }
 
-// SAFETY: loom runs its threads one at a time, and itself reports any race on a payload.
-unsafe impl Sync for Link {}
-
 #[derive(Default)]
 struct Sender {
     writer: Writer<CELLS, BULK>,
@@ -168,7 +165,7 @@ fn check(model: impl Fn() + Send + Sync + 'static) {
 
 fn deliver(lens: &'static [usize], has_door: bool, has_fences: bool) {
     check(move || {
-        let link = Arc::new(Link {
+        let link = Rc::new(Link {
             ring: Page::new(has_fences),
             of_reader: Porch::new(has_door.then(|| Page::new(has_fences))),
             of_writer: Porch::new(None),
@@ -219,7 +216,7 @@ fn the_model_notices_a_ring_without_fences() {
 
 fn knock_together(numbers: [usize; 2], has_fences: bool) {
     check(move || {
-        let porch = Arc::new(Porch::new(Some(Page::new(has_fences))));
+        let porch = Rc::new(Porch::new(Some(Page::new(has_fences))));
         let knockers = numbers.map(|number| {
             let porch = porch.clone();
             thread::spawn(move || porch.knock(number))
