@@ -9,7 +9,7 @@ use rustix::process::Resource;
 
 use crate::gauges::Holdings;
 use crate::on_every_transport;
-use crate::routine::{exercise, meet};
+use crate::routine::{connect_within, exercise, meet};
 use crate::sandbox::{Fork, deny, isolate_network, limit, run, unshare};
 use crate::support::{Process, Test, assert_error};
 
@@ -160,6 +160,8 @@ fn callers_killed_during_set_up_leave_nothing_behind() {
         let other = process.peer(1 - process.rank);
         if process.rank == 0 {
             let worker = process.context().worker().unwrap();
+            // A worker keeps its door from the first peer on.
+            let _own = connect_within(process, &worker, &worker).unwrap();
             let (before, listener) = (Holdings::now(), process.listen(&worker));
             let last = loop {
                 match listener.incoming().unwrap() {

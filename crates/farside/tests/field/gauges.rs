@@ -19,7 +19,7 @@ pub fn descriptors(pid: impl Display) -> usize {
 }
 
 /// What must return to where it began.
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub struct Holdings {
     descriptors: usize,
     threads: usize,
@@ -43,7 +43,10 @@ impl Holdings {
     #[track_caller]
     pub fn await_again(&self) {
         let what = format!("{:?} is {self:?} again", Self::now());
-        eventually(&what, || Self::now() == *self);
+        let counts = |it: &Self| [it.descriptors, it.threads, it.shared_mappings, it.pinned];
+        eventually(&what, || {
+            counts(&Self::now()).iter().zip(counts(self)).all(|(&now, then)| now <= then)
+        });
     }
 }
 

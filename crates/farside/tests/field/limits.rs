@@ -50,7 +50,6 @@ fn cycles_of_create_and_drop_leave_nothing(transport: Transport) {
     Test::on(transport).limit(Duration::from_secs(180)).run(1, |process| {
         limit(Resource::Nofile, 256);
         cycle(process, 2, "30s").unwrap();
-        std::thread::sleep(Duration::from_millis(200));
         let (before, cycles) = (Holdings::now(), if in_lab() { 10 } else { 1000 });
         let mut sizes = Vec::new();
         for number in 0..cycles {
