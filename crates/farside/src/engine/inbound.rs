@@ -34,7 +34,7 @@ pub(super) enum Target {
     Put(Arc<Grant>, usize),
     /// The rest of a part of the slot's buffer.
     Slot(SlotId, SpanMut<'static>),
-    Message(Box<Waiting>),
+    Message(Waiting),
 }
 
 impl Inbound {
@@ -59,7 +59,7 @@ impl Inbound {
     }
 
     /// The message that was arriving, if nobody had asked for it.
-    pub(super) fn abandon(&mut self) -> Option<Box<Waiting>> {
+    pub(super) fn abandon(&mut self) -> Option<Waiting> {
         if let Target::Message(message) = take(self).target { Some(message) } else { None }
     }
 }
@@ -214,7 +214,7 @@ impl Engine {
             Target::Put(grant, _) if !grant.is_live() => self.refuse(id, Refusal::Stale, 0, ""),
             Target::Put(..) | Target::Nowhere => {}
             Target::Slot(slot, _) => self.slots.finish_part(slot),
-            Target::Message(message) => self.file(*message),
+            Target::Message(message) => self.file(message),
         }
         if !self.peers[id.index()].clear {
             self.mark_dirty(id);

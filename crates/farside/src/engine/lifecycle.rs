@@ -258,7 +258,7 @@ impl Engine {
         (peer.current, peer.replies, peer.requests, peer.awaited) = Default::default();
         (peer.held, peer.offers, peer.accepted, peer.holds, peer.leases) = Default::default();
         if let Some(partial) = peer.inbound.abandon() {
-            self.discard(*partial);
+            self.discard(partial);
         }
         self.void_offers(id, &error);
         self.slots.pending_on(id).into_iter().for_each(|slot| self.end_slot(id, slot));

@@ -39,16 +39,14 @@ impl Engine {
     pub(super) fn beat_if_due(&mut self, now: Instant) -> Option<Instant> {
         let (last, period) = (self.heart.last?, self.heart.period);
         if now >= last + period {
-            let ids: Vec<_> = self
-                .peers
-                .iter()
-                .filter(|(_, peer)| !peer.is_down())
-                .map(|(_, peer)| peer.id)
-                .collect();
-            self.heart.last = (!ids.is_empty()).then_some(now);
+            self.heart.last = self.peers.iter().any(|(_, peer)| !peer.is_down()).then_some(now);
             // Time during which this process was stopped is not the peers' silence.
             let elapsed = (now - last).min(2 * period);
-            ids.into_iter().for_each(|id| self.beat(id, elapsed));
+            for index in 0..self.peers.capacity() {
+                if let Some(id) = self.peers.get(index).map(|peer| peer.id) {
+                    self.beat(id, elapsed);
+                }
+            }
         }
         self.heart.last.map(|last| last + period)
     }

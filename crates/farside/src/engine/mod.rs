@@ -22,6 +22,7 @@ mod requests;
 mod send;
 mod serve;
 pub(crate) mod slots;
+mod spare;
 mod watch;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -91,6 +92,7 @@ pub(crate) struct Engine {
     receives: Receives,
     messages: Messages,
     waiting: Slab<receive::Waiting>,
+    spare: spare::Spare,
     arrivals: u64,
     budget: Budget,
     handlers: HashSet<u16>,
@@ -135,6 +137,7 @@ impl Engine {
             receives: Receives::default(),
             messages: Messages::default(),
             waiting: Slab::new(),
+            spare: spare::Spare::default(),
             arrivals: 0,
             handlers: HashSet::default(),
             calls: VecDeque::new(),

@@ -3,12 +3,14 @@
 use std::mem::replace;
 use std::sync::Arc;
 
+use zerocopy::IntoBytes;
+
 use super::peer::{Peer, PeerId};
 use super::slots::{SlotId, Slots};
 use super::{Engine, Peers, token};
 use crate::memory::grant::Grant;
 use crate::memory::shared::{Span, SpanMut};
-use crate::protocol::frame::{Header, Kind, MOST_AWAITED, Refusal};
+use crate::protocol::frame::{Header, Kind, MOST_AWAITED, Offer, Refusal};
 use crate::transport::shm::MOST_DESCRIPTORS;
 use crate::transport::verbs::{Fabric, Native};
 use crate::transport::{Link, Sent};
@@ -34,6 +36,7 @@ pub(super) enum Payload {
     /// Part of the slot's buffer.
     Local(Span<'static>),
     Word([u8; 8]),
+    Offer(Offer),
     Bytes(Vec<u8>),
     /// The answer to a get, from this offset.
     Served(Arc<Grant>, usize),
@@ -48,6 +51,14 @@ impl Job {
 
     pub(super) fn bytes(header: Header, bytes: Vec<u8>) -> Self {
         Self::Frame(header.carrying(bytes.len()), Payload::Bytes(bytes), None)
+    }
+
+    /// `prefix` is an active message's header.
+    pub(super) fn offer(header: Header, offer: Offer, prefix: &[u8]) -> Self {
+        match prefix {
+            [] => Self::Frame(header.carrying(size_of::<Offer>()), Payload::Offer(offer), None),
+            _ => Self::bytes(header, [offer.as_bytes(), prefix].concat()),
+        }
     }
 
     pub(super) fn local(header: Header, data: Span<'static>) -> Self {
@@ -267,6 +278,7 @@ impl Peer {
                 let done = match payload {
                     Payload::Local(span) => send(*header, *span),
                     Payload::Word(word) => send(*header, Span::of(word)),
+                    Payload::Offer(offer) => send(*header, Span::of(offer.as_bytes())),
                     Payload::Bytes(bytes) => send(*header, Span::of(bytes)),
                     Payload::Reply(_) => send(*header, Span::EMPTY),
                     Payload::Served(grant, offset) => {

@@ -216,19 +216,18 @@ impl Engine {
     ) -> Result<()> {
         let is_active = header.flags() & flag::ACTIVE != 0;
         let prefix = if is_active { header.c as usize } else { 0 };
-        let mut storage = Vec::new();
-        let body = match storage.try_reserve_exact(header.len()) {
+        let body = match self.spare.take(header.len()) {
             _ if prefix > LONGEST_ACTIVE_HEADER.min(header.len()) => {
                 return Err(violation("an overlong active header"));
             }
-            Ok(()) => Body::Bytes(storage, prefix),
+            Ok(storage) => Body::Bytes(storage, prefix),
             Err(_) => Body::Lost(Error::system("keep a message", rustix::io::Errno::NOMEM)),
         };
         let (label, len, charge) = (label(id, &header), header.len() - prefix, cost(header.len()));
         let mut message =
             Waiting { label, len, arrival, charge, active: is_active.then(Vec::new), body };
         if bytes.len() < header.len() {
-            return self.begin_payload(id, header.len(), Target::Message(Box::new(message)), bytes);
+            return self.begin_payload(id, header.len(), Target::Message(message), bytes);
         }
         message.append(bytes);
         self.file(message);
@@ -349,6 +348,7 @@ impl Engine {
         match message.body {
             Body::Bytes(bytes, prefix) => {
                 sink.copy_from(Span::of(&bytes).skip(prefix));
+                self.spare.keep(bytes);
                 self.slots.finish_part(slot);
             }
             Body::Offer(offer) => self.fetch(id, offer, slot, sink),

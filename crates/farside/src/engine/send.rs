@@ -1,7 +1,5 @@
 //! Sending messages: whole if they are small and there is credit, and otherwise by an offer.
 
-use zerocopy::IntoBytes;
-
 use super::outbound::{Job, Work};
 use super::peer::PeerId;
 use super::slots::{Purpose, SlotId};
@@ -149,10 +147,7 @@ impl Engine {
                 let (address, rkey) = exposed.unwrap_or_default();
                 let offer = Offer { id: number.into(), rkey: rkey.into(), address: address.into() };
                 let header = Header::new(Kind::Offer, fields(message.data.len())).flagged(flags);
-                Work {
-                    slot: SlotId::NONE,
-                    job: Job::bytes(header, [offer.as_bytes(), prefix].concat()),
-                }
+                Work { slot: SlotId::NONE, job: Job::offer(header, offer, prefix) }
             } else {
                 if short == Some(Short::Ask) {
                     let job = Job::bare(Header::with(Kind::Want, cost(len) as u64));
