@@ -39,3 +39,7 @@ pub use operand::Operand;
 pub use operator::{Op, Operator};
 pub use plan::{Pending, Plan};
 pub use team::Team;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../../docs/collectives.md")]
+struct Manual;

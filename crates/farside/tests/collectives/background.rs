@@ -8,28 +8,34 @@ use std::sync::{Arc, mpsc};
 use std::task::{Context, Poll, Wake};
 use std::time::Duration;
 
-use farside::{Collective, ErrorKind, Foreign, Op};
+use farside::{Collective, ErrorKind, Foreign, Op, Team};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::job::{LAYOUTS, Layout, hold, report, team_job};
 
-#[test]
-fn a_started_16_mib_allreduce_is_done_at_the_first_look() {
+/// Calls end in order, and a detached one drops its buffer when it ends. So this thread can sleep
+/// for just as long as the calls so far take, without a call that might do the work itself.
+pub fn sleep_until_all_is_done(team: &Team) {
     struct Signal(mpsc::Sender<()>);
     impl Drop for Signal {
         fn drop(&mut self) {
             _ = self.0.send(());
         }
     }
+    let (sender, ended) = mpsc::channel();
+    // SAFETY: there are no bytes.
+    let nothing = unsafe { Foreign::new(std::ptr::null_mut(), 0, Signal(sender)) };
+    drop(team.start_in_place(&Collective::barrier(), nothing));
+    ended.recv().unwrap();
+}
+
+#[test]
+fn a_started_16_mib_allreduce_is_done_at_the_first_look() {
     let job = team_job(|team| {
+        // Rank 0 is asleep by the time that the other comes, so none of the work is done within its start.
+        std::thread::sleep(Duration::from_millis(100 * team.rank() as u64));
         let pending = team.start_in_place(&Collective::allreduce(Op::Sum), vec![1f32; 4 << 20]);
-        // Calls end in order, and a detached one drops its buffer when it ends. So this thread can
-        // sleep for just as long as it takes, without a call that might do the work itself.
-        let (sender, ended) = mpsc::channel();
-        // SAFETY: there are no bytes.
-        let nothing = unsafe { Foreign::new(std::ptr::null_mut(), 0, Signal(sender)) };
-        drop(team.start_in_place(&Collective::barrier(), nothing));
-        ended.recv().unwrap();
+        sleep_until_all_is_done(&team);
         assert!(pending.is_done());
         assert!(pending.wait().unwrap().iter().all(|sum| *sum == 2.0));
     });
@@ -105,30 +111,40 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
+/// A message of `long` bytes must be one that waits for its receive.
+pub fn repeat_without_allocating(team: Team, long: usize) {
+    let sum = Collective::allreduce(Op::Sum);
+    let mut plan = team.plan(&sum, vec![0u64; long / 50], vec![0; long / 50]).unwrap();
+    let mut spread = team.plan_in_place(&Collective::broadcast(1), vec![0u8; long]).unwrap();
+    let mut large = vec![0u8; long / 20];
+    // Queues grow to their size at first, and a long stall is looked into, so one clean batch counts.
+    let mut batches = (0..20).map(|_| {
+        let before = ALLOCATIONS.get();
+        for step in 0..5 {
+            plan.buffers().0.fill(step);
+            plan.start().unwrap();
+            spread.start().unwrap();
+            plan.wait().unwrap();
+            spread.wait().unwrap();
+            assert!(plan.buffers().1.iter().all(|sum| *sum == 2 * step));
+            team.allreduce(&mut [1.0], Op::Sum).unwrap();
+            team.allreduce(&mut large, Op::Max).unwrap();
+        }
+        ALLOCATIONS.get() - before
+    });
+    let is_free = |allocations: usize| {
+        let mut most = [allocations as u64];
+        team.allreduce(&mut most, Op::Max).unwrap();
+        most == [0]
+    };
+    assert!(batches.any(is_free), "every batch allocated");
+    plan.buffers().1.pop();
+    assert_eq!(plan.start().unwrap_err().kind(), ErrorKind::InvalidInput);
+}
+
 #[test]
 fn a_plan_and_a_repeated_blocking_call_allocate_nothing() {
-    let job = team_job(|team| {
-        let mut plan = team
-            .plan(&Collective::allreduce(Op::Sum), vec![0u64; 20_000], vec![0; 20_000])
-            .unwrap();
-        let mut large = vec![0u8; 50_000];
-        // Queues grow to their size at first, and a long stall is looked into, so the best batch counts.
-        let batches = (0..20).map(|_| {
-            let before = ALLOCATIONS.get();
-            for step in 0..5 {
-                plan.buffers().0.fill(step);
-                plan.start().unwrap();
-                plan.wait().unwrap();
-                assert!(plan.buffers().1.iter().all(|sum| *sum == 2 * step));
-                team.allreduce(&mut [1.0], Op::Sum).unwrap();
-                team.allreduce(&mut large, Op::Max).unwrap();
-            }
-            ALLOCATIONS.get() - before
-        });
-        assert_eq!(batches.min(), Some(0));
-        plan.buffers().1.pop();
-        assert_eq!(plan.start().unwrap_err().kind(), ErrorKind::InvalidInput);
-    });
+    let job = team_job(|team| repeat_without_allocating(team, 1_100_000));
     job.on(Layout::Shm).run(2);
     job.on(Layout::Tcp).run(2);
 }

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 
 use crate::job::{LAYOUTS, Layout, Ranks, hold, report, team_job, variable};
 
-fn reduce_until_failure(team: Team) {
+pub fn reduce_until_failure(team: Team) {
     let mut data = vec![1u32; variable("FARSIDE_TEST_COUNT")];
     team.barrier().unwrap();
     report("running");
@@ -20,7 +20,7 @@ fn reduce_until_failure(team: Team) {
     }
 }
 
-fn strike(mut ranks: Ranks, victim: usize, signal: Signal, limit: Duration) {
+pub fn strike(mut ranks: Ranks, victim: usize, signal: Signal, limit: Duration) {
     ranks.0.iter().for_each(|rank| assert_eq!(rank.next_report(), "running"));
     let process = ranks.0.remove(victim);
     process.signal(signal);
@@ -228,6 +228,27 @@ fn a_sender_that_disagrees_and_runs_far_ahead_hangs_nobody() {
         assert_eq!(ranks.0[1].next_report(), "Mismatch");
         ranks.finish();
     }
+}
+
+#[test]
+fn a_handler_that_panics_inside_a_collective_fails_the_team_and_frees_its_buffers() {
+    let job = team_job(|team| {
+        if team.rank() == 0 {
+            team.worker().on_message(1, |_| std::panic::resume_unwind(Box::new(()))).unwrap();
+        }
+        team.barrier().unwrap();
+        let error = if team.rank() == 0 {
+            team.endpoint(1).unwrap().send(0, "ready").unwrap();
+            team.allreduce(&mut vec![1u8; 4 << 20], Op::Sum).unwrap_err()
+        } else {
+            let first = team.endpoint(0).unwrap();
+            first.recv(0, &mut [0u8; 5]).unwrap();
+            first.send_active(1, &[], "").unwrap();
+            team.allreduce(&mut vec![1u8; 4 << 20], Op::Sum).unwrap_err()
+        };
+        assert!(error.to_string().contains("panicked on rank 0"), "{error}");
+    });
+    job.on(Layout::Tcp).run(2);
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Runs a test's closure in several processes, by starting the test program again for each rank.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
@@ -50,8 +50,10 @@ pub enum Layout {
     Tcp,
     /// Ranks 0 and 1 use only TCP, so the others form a host of their own.
     Mixed,
+    Verbs,
 }
 
+/// Those that need no device.
 pub const LAYOUTS: [Layout; 3] = [Layout::Shm, Layout::Tcp, Layout::Mixed];
 
 impl Job {
@@ -70,23 +72,21 @@ impl Job {
     }
 
     /// Starts `rank` through a command that ends by executing its arguments.
-    #[expect(dead_code)]
-    pub fn wrap(mut self, rank: usize, wrapper: &[&str]) -> Self {
-        self.wrappers.push((rank, wrapper.iter().map(ToString::to_string).collect()));
-        self
+    pub fn wrap(&self, rank: usize, wrapper: &[impl ToString]) -> Self {
+        let mut job = self.clone();
+        job.wrappers.push((rank, wrapper.iter().map(ToString::to_string).collect()));
+        job
     }
 
-    /// `FARSIDE_TEST_TRANSPORT` puts another transport in the place of TCP.
     pub fn on(&self, layout: Layout) -> Self {
-        let (name, network) =
-            ("FARSIDE_TRANSPORTS", std::env::var("FARSIDE_TEST_TRANSPORT").unwrap_or("tcp".into()));
+        let name = "FARSIDE_TRANSPORTS";
         match layout {
             Layout::Shm => self.env(name, "shm"),
-            Layout::Tcp => self.env(name, network),
-            Layout::Mixed => self
-                .env(name, format!("shm,{network}"))
-                .env_of(0, name, &network)
-                .env_of(1, name, &network),
+            Layout::Tcp => self.env(name, "tcp"),
+            Layout::Mixed => {
+                self.env(name, "shm,tcp").env_of(0, name, "tcp").env_of(1, name, "tcp")
+            }
+            Layout::Verbs => self.env(name, "verbs"),
         }
     }
 
@@ -149,7 +149,8 @@ pub struct Process {
 
 /// Says something to the test that started this rank.
 pub fn report(text: impl std::fmt::Display) {
-    println!("report: {text}");
+    // One write, so that a launcher cannot mix it with the line of another rank.
+    _ = std::io::stdout().write_all(format!("report: {text}\n").as_bytes());
 }
 
 impl Process {

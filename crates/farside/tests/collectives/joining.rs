@@ -10,7 +10,7 @@ use farside::{Config, Context, ErrorKind, Op, Team};
 use crate::job::{Job, Layout, Process, Ranks, free_address, job, report, team_job, variable};
 use crate::reference::check_all;
 
-fn join_and_report() {
+pub fn join_and_report() {
     match Team::from_env().and_then(|team| team.barrier()) {
         Ok(()) => report("joined"),
         Err(error) => report(format_args!("{error:?}")),
@@ -21,7 +21,7 @@ fn reports(ranks: Ranks) -> Vec<String> {
     ranks.finish().concat()
 }
 
-fn context() -> Context {
+pub fn context() -> Context {
     let mut config = Config::default();
     config.set("secret", "a secret for these tests").unwrap();
     Context::with_config(config).unwrap()
@@ -122,15 +122,10 @@ fn wrong_ranks_sizes_and_secrets_are_refused_by_name_and_the_job_goes_on() {
 }
 
 #[test]
-fn ranks_with_different_algorithms_or_a_bad_interface_say_so() {
+fn ranks_with_different_algorithms_say_so() {
     let job = job(|| join_and_report());
-    for (name, value, words) in [
-        ("FARSIDE_ALGORITHMS", "allreduce=ring", "FARSIDE_ALGORITHMS differs"),
-        ("FARSIDE_INTERFACES", "l", "no interface named \"l\""),
-    ] {
-        for error in reports(job.env_of(1, name, value).start(2, 0..2)) {
-            assert!(error.starts_with("InvalidSetting") && error.contains(words), "{error}");
-        }
+    for error in reports(job.env_of(1, "FARSIDE_ALGORITHMS", "allreduce=ring").start(2, 0..2)) {
+        assert!(error.starts_with("InvalidSetting: FARSIDE_ALGORITHMS differs"), "{error}");
     }
 }
 

@@ -1,9 +1,16 @@
-//! Teams and collectives, tested with real processes.
+//! Teams and collectives, tested with real processes. `.ci/steps/40-collectives` runs the ignored tests.
+
+#![allow(clippy::redundant_closure, reason = "a job finds its test by the name of a closure")]
 
 mod background;
 mod failures;
+mod hosts;
 mod job;
 mod joining;
+mod lab;
+mod launchers;
 mod numbers;
+mod open_mpi;
 mod reference;
 mod results;
+mod stencil;

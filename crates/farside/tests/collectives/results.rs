@@ -156,6 +156,33 @@ fn bad_arguments_fail_one_call_and_leave_the_team_whole() {
 }
 
 #[test]
+fn barrier_and_allreduce_across_16_hosts_take_4_connections_a_rank() {
+    let job = team_job(|team| {
+        team.barrier().unwrap();
+        for count in [1, 300_000] {
+            team.allreduce(&mut vec![1u32; count], Op::Sum).unwrap();
+        }
+        let files = std::fs::read_dir("/proc/self/fd").unwrap();
+        let names = files.filter_map(|file| std::fs::read_link(file.ok()?.path()).ok());
+        report(names.filter(|name| name.to_string_lossy().starts_with("socket:")).count());
+        team.barrier().unwrap();
+    });
+    for reports in job.on(Layout::Tcp).run(16) {
+        // One is the listener, and two calls that crossed may both be open still.
+        assert!((5..=7).contains(&reports[0].parse::<usize>().unwrap()), "{reports:?} sockets");
+    }
+}
+
+#[test]
+fn a_rank_sends_to_itself_through_its_worker() {
+    let team = Team::from_exchange(&crate::joining::context(), 0, 1, |own| Ok(vec![own.to_vec()]));
+    let (team, mut heard) = (team.unwrap(), [0u8; 2]);
+    team.endpoint(0).unwrap().send(3, "me").unwrap();
+    team.worker().recv(3, &mut heard).unwrap();
+    assert_eq!(&heard, b"me");
+}
+
+#[test]
 fn sixty_four_ranks_pass_a_barrier_in_16_mib_each() {
     let job = team_job(|team| {
         team.barrier().unwrap();

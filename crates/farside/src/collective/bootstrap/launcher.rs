@@ -83,7 +83,7 @@ const LAUNCHERS: [Launcher; 5] = [
         name: "srun",
         // A batch script has a rank too, but it is no step.
         variables: ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID"],
-        programs: &["slurmstepd"],
+        programs: &["slurmstepd", "slurmstepd-wlm"],
         place: |get, _| Place {
             job: joined(get, &["SLURM_JOB_ID", "SLURM_STEP_ID"]),
             one_host: equals(get, "SLURM_STEP_NUM_NODES", 1),

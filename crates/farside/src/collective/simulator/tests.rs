@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{Rank, UNIT, run};
 use crate::collective::algorithm::{Algorithm, Forced, compile};
 use crate::collective::shape::{Counts, Kind, Shape, Topology};
+use crate::collective::tuning::{IN_FLIGHT, MOST_MEMBERS};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -176,15 +177,35 @@ fn long_data_is_pipelined_through_reused_slots_and_staging() {
     }
 }
 
+/// Whether the schedules have a step for every pair of ranks.
+fn is_quadratic(kind: Kind, algorithm: Algorithm) -> bool {
+    algorithm == Algorithm::Ring || kind == Kind::Alltoall
+}
+
 #[test]
 fn up_to_1024_ranks_stay_within_each_algorithms_steps_and_bytes() {
+    check_costs(&[33, 100], |_, _| true);
+    check_costs(&[1024], |kind, algorithm| !is_quadratic(kind, algorithm));
+}
+
+#[test]
+#[ignore = "takes a gigabyte: .ci/steps/40-collectives runs it"]
+fn rings_alltoalls_and_full_boards_hold_on_1024_ranks() {
+    check_costs(&[1024], is_quadratic);
+    let boards = Topology::new((0..1024).map(|rank| rank / MOST_MEMBERS));
+    for kind in Kind::ALL {
+        Case::new(kind, None, 1).check(&boards);
+    }
+}
+
+fn check_costs(sizes: &[usize], wanted: impl Fn(Kind, Algorithm) -> bool) {
     use Algorithm::*;
-    for size in [33usize, 100, 1024] {
+    for &size in sizes {
         let apart = Topology::new(0..size);
         let (log, odd) =
             (size.next_power_of_two().ilog2() as usize, usize::from(!size.is_power_of_two()));
         for kind in Kind::ALL {
-            for &algorithm in Algorithm::all_for(kind) {
+            for &algorithm in Algorithm::all_for(kind).iter().filter(|each| wanted(kind, **each)) {
                 let whole = matches!(kind, Kind::Broadcast | Kind::Reduce | Kind::Allreduce);
                 let count = match algorithm {
                     Ring if whole => size,
@@ -204,12 +225,9 @@ fn up_to_1024_ranks_stay_within_each_algorithms_steps_and_bytes() {
                     (_, Tree) | (Kind::Allgather, Bruck) => (log, size - 1),
                     (_, Bruck) => (log, log * size / 2),
                     (_, Ring) => (size - 1, size - 1),
-                    (_, Direct) => (size.div_ceil(crate::collective::tuning::IN_FLIGHT), size - 1),
+                    (_, Direct) => (size.div_ceil(IN_FLIGHT), size - 1),
                 };
-                // A step for every pair of ranks would take gigabytes to hold at once.
-                if size > 100 && (algorithm == Ring || kind == Kind::Alltoall) {
-                    continue;
-                }
+
                 for rank in Case::new(kind, Some(algorithm), count).check(&apart) {
                     let case = format!("{kind:?} by {algorithm:?} on {size}");
                     assert!(rank.depth <= steps, "{case} takes {} steps", rank.depth);

@@ -1,0 +1,180 @@
+//! Ranks on two hosts, which are namespaces joined by a virtual cable and linked to nothing else.
+
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use farside::{Team, Transport};
+use tempfile::NamedTempFile;
+
+use crate::failures::reduce_until_failure;
+use crate::job::{Job, job, report, team_job};
+use crate::joining::join_and_report;
+use crate::reference::check_all;
+
+/// Its namespaces last as long as a process that waits for its input to end.
+struct Host {
+    keeper: Child,
+    names: NamedTempFile,
+}
+
+impl Host {
+    fn new(names: &str) -> Self {
+        let mut keeper = Command::new("unshare");
+        keeper.args(["--net", "--mount", "sh", "-c", "echo && exec cat"]);
+        let mut keeper = keeper.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        // Until it speaks, it may still be in this machine's namespaces.
+        std::io::Read::read_exact(keeper.stdout.as_mut().unwrap(), &mut [0])
+            .expect("this needs root");
+        let host = Self { keeper, names: NamedTempFile::new().unwrap() };
+        std::fs::write(&host.names, names).unwrap();
+        host.run(&format!(
+            "ip link set lo up; mount --bind {} /etc/hosts",
+            host.names.path().display()
+        ));
+        host
+    }
+
+    fn entry(&self) -> [String; 4] {
+        ["nsenter", &format!("--target={}", self.keeper.id()), "--net", "--mount"].map(String::from)
+    }
+
+    fn run(&self, script: &str) {
+        let status = Command::new("env").args(self.entry()).args(["sh", "-ec", script]).status();
+        assert!(status.unwrap().success(), "{script}");
+    }
+}
+
+impl Drop for Host {
+    fn drop(&mut self) {
+        self.keeper.stdin.take();
+        _ = self.keeper.wait();
+    }
+}
+
+/// `first` is what the first host's name means on each. `before` runs on both before the cable is
+/// made, with `$n` the host's number.
+fn two_hosts(first: [&str; 2], before: &str) -> [Host; 2] {
+    let hosts = first.map(|addresses| {
+        Host::new(
+            &addresses.split(' ').map(|address| format!("{address} first\n")).collect::<String>(),
+        )
+    });
+    (1..).zip(&hosts).for_each(|(n, host)| host.run(&format!("n={n}; {before}")));
+    hosts[0].run(&format!(
+        "ip link add cable type veth peer name cable netns {}",
+        hosts[1].keeper.id()
+    ));
+    for (n, host) in (1..).zip(&hosts) {
+        host.run(&format!("ip address add 203.0.113.{n}/24 dev cable; ip link set cable up"));
+    }
+    hosts
+}
+
+/// Puts ranks 0 and 1 on the first host, and 2 and 3 on the second.
+fn spread(job: &Job, hosts: &[Host; 2]) -> Job {
+    (0..4).fold(job.env("FARSIDE_ROOT", "first:7000"), |job, rank| {
+        job.wrap(rank, &hosts[rank / 2].entry())
+    })
+}
+
+/// Checks every collective, and that each other rank is reached over shm or else over `network`.
+pub fn check_two_hosts(team: &Team, network: Transport) {
+    // The lab's network is slow.
+    let large = if network == Transport::Verbs { 17_011 } else { 70_001 };
+    for (count, roots) in [(0, 0..1), (3, 0..4), (large, 3..4)] {
+        check_all(team, count, roots);
+    }
+    for rank in (0..4).filter(|rank| *rank != team.rank()) {
+        let expected = if rank / 2 == team.rank() / 2 { Transport::Shm } else { network };
+        assert_eq!(team.endpoint(rank).unwrap().transport(), expected);
+    }
+    team.barrier().unwrap();
+}
+
+#[test]
+#[ignore = "needs root, for namespaces"]
+fn ranks_connect_though_the_host_name_means_loopback_and_bridges_lead_nowhere() {
+    let job = team_job(|team| {
+        // Rank 1 met rank 0 over loopback, so nothing shows which of its addresses is good.
+        if team.rank() == 3 {
+            team.endpoint(1).unwrap();
+        }
+        check_two_hosts(&team, Transport::Tcp);
+    });
+    // One bridge has the same address on both hosts. The other seems to be a network that they
+    // share, and swallows what is sent to it.
+    let bridges = "for name in docker0 virbr0; do
+            ip link add $name type bridge
+            ip link add $name-a master $name up type veth peer name $name-b
+            ip link set $name-b up; ip link set $name up
+        done
+        ip address add 192.0.2.1/24 dev docker0
+        ip address add 198.51.100.$n/24 dev virbr0
+        ip neighbour add 198.51.100.$((3 - n)) lladdr 02:00:00:00:00:01 dev virbr0";
+    let hosts = two_hosts(["127.0.1.1", "203.0.113.1"], bridges);
+    spread(&job, &hosts).env("FARSIDE_TRANSPORTS", "shm,tcp").run(4);
+}
+
+#[test]
+#[ignore = "needs root, for namespaces"]
+fn dual_stack_ranks_connect_to_ranks_with_only_ipv4() {
+    let job = team_job(|team| check_two_hosts(&team, Transport::Tcp));
+    for dual in [0, 1] {
+        let hosts = two_hosts(["2001:db8::1 203.0.113.1"; 2], "");
+        hosts[dual].run(&format!("ip address add 2001:db8::{}/64 dev cable nodad", dual + 1));
+        hosts[1 - dual].run("echo 1 > /proc/sys/net/ipv6/conf/all/disable_ipv6");
+        spread(&job, &hosts).env("FARSIDE_TRANSPORTS", "shm,tcp").run(4);
+    }
+}
+
+#[test]
+#[ignore = "needs root, for namespaces"]
+fn ranks_connect_over_ipv6_alone() {
+    let job = team_job(|team| check_two_hosts(&team, Transport::Tcp));
+    let hosts = two_hosts(["2001:db8::1"; 2], "");
+    for (n, host) in (1..).zip(&hosts) {
+        host.run(&format!(
+            "ip -4 address flush cable; ip address add 2001:db8::{n}/64 dev cable nodad"
+        ));
+    }
+    spread(&job, &hosts).env("FARSIDE_TRANSPORTS", "shm,tcp").run(4);
+}
+
+#[test]
+#[ignore = "needs root, for namespaces"]
+fn a_cut_cable_ends_every_wait_and_names_a_rank_beyond_it() {
+    let job = team_job(|team| reduce_until_failure(team));
+    let hosts = two_hosts(["203.0.113.1"; 2], "");
+    let job = spread(&job, &hosts).env("FARSIDE_TEST_COUNT", 1).env("FARSIDE_PEER_TIMEOUT", "1s");
+    let ranks = job.start(4, 0..4);
+    ranks.0.iter().for_each(|rank| assert_eq!(rank.next_report(), "running"));
+    let start = std::time::Instant::now();
+    hosts[0].run("ip link set cable down");
+    for (rank, reports) in ranks.finish().into_iter().enumerate() {
+        let beyond = if rank < 2 { 2 } else { 0 };
+        assert!(reports[0].starts_with(&format!("PeerLost: rank {beyond} is lost")), "{reports:?}");
+    }
+    assert!(start.elapsed() < Duration::from_secs(10));
+}
+
+#[test]
+#[ignore = "needs root, for namespaces"]
+fn a_rank_whose_interface_has_no_address_fails_all_ranks_at_once() {
+    let job = job(|| join_and_report());
+    let hosts = two_hosts(["203.0.113.1"; 2], "ip link add bare type bridge");
+    for error in spread(&job, &hosts).env_of(3, "FARSIDE_INTERFACES", "bare").run(4).concat() {
+        assert!(error.starts_with("InvalidSetting") && error.contains("cable"), "{error}");
+    }
+}
+
+#[test]
+#[ignore = "needs root, for namespaces"]
+fn ranks_in_their_own_pid_ipc_mount_and_user_namespaces_share_memory() {
+    let job = team_job(|team| {
+        check_all(&team, 5, 0..3);
+        report(team.endpoint((team.rank() + 1) % 3).unwrap().transport());
+        team.barrier().unwrap();
+    });
+    let own = ["unshare", "--map-root-user", "--pid", "--ipc", "--mount-proc", "--kill-child"];
+    assert_eq!((0..3).fold(job, |job, rank| job.wrap(rank, &own)).run(3).concat(), ["shm"; 3]);
+}

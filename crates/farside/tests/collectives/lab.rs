@@ -1,0 +1,74 @@
+//! Collectives over real verbs devices: `LAB_HOSTS=2 tools/lab-test -p farside --test collectives -- lab::`.
+//!
+//! Both guests run each test, and start their own share of its ranks.
+
+use std::time::Duration;
+
+use farside::{Collective, Op, Transport};
+use rustix::process::Signal;
+
+use crate::background::{repeat_without_allocating, sleep_until_all_is_done};
+use crate::failures::{reduce_until_failure, strike};
+use crate::hosts::check_two_hosts;
+use crate::job::{Job, Layout, Ranks, team_job, variable};
+use crate::reference::check_all;
+
+/// Starts this guest's half of the ranks. Each job of a boot has a `port` of its own.
+fn start(job: &Job, size: usize, port: u16) -> Ranks {
+    assert_eq!(variable::<usize>("LAB_HOSTS"), 2);
+    let ranks = if is_first_host() { 0..size / 2 } else { size / 2..size };
+    let job = job.env("FARSIDE_ROOT", format!("host1:{port}")).env("FARSIDE_CONNECT_TIMEOUT", "2m");
+    (0..size).fold(job, |job, rank| job.env_of(rank, "FARSIDE_JOB", "lab")).start(size, ranks)
+}
+
+fn is_first_host() -> bool {
+    variable::<usize>("LAB_HOST") == 1
+}
+
+#[test]
+#[ignore = "needs the lab's two hosts"]
+fn four_ranks_on_two_hosts_mix_shm_and_verbs() {
+    start(&team_job(|team| check_two_hosts(&team, Transport::Verbs)), 4, 7000).finish();
+}
+
+#[test]
+#[ignore = "needs the lab's two hosts"]
+fn every_collective_is_right_over_verbs_alone() {
+    let job = team_job(|team| {
+        for (count, roots) in [(0, 0..1), (1, 0..3), (4, 1..2), (17_011, 2..3)] {
+            check_all(&team, count, roots);
+        }
+    });
+    start(&job.on(Layout::Verbs), 3, 7001).finish();
+}
+
+#[test]
+#[ignore = "needs the lab's two hosts"]
+fn plans_allocate_nothing_and_advance_in_the_background_over_verbs() {
+    let job = team_job(|team| {
+        let pending = team.start_in_place(&Collective::allreduce(Op::Sum), vec![1u32; 100_000]);
+        sleep_until_all_is_done(&team);
+        assert!(pending.is_done() && pending.wait().unwrap().iter().all(|sum| *sum == 2));
+        repeat_without_allocating(team, 70_000);
+    });
+    start(&job.on(Layout::Verbs), 2, 7002).finish();
+}
+
+#[test]
+#[ignore = "needs the lab's two hosts"]
+fn every_survivor_names_a_killed_rank_over_verbs() {
+    let job = team_job(|team| reduce_until_failure(team)).env("FARSIDE_TEST_COUNT", 40_000);
+    for (job, port) in [(job.on(Layout::Verbs), 7003), (job, 7004)] {
+        let ranks = start(&job, 4, port);
+        if is_first_host() {
+            strike(ranks, 1, Signal::KILL, Duration::from_secs(10));
+        } else {
+            for reports in ranks.finish() {
+                assert!(
+                    reports.last().unwrap().starts_with("PeerLost: rank 1 is lost"),
+                    "{reports:?}"
+                );
+            }
+        }
+    }
+}
