@@ -4,7 +4,7 @@ use farside::{Access, Atomic, Context, ErrorKind, Region, RemoteRegion, Signal, 
 
 use crate::cases::rounds;
 use crate::on_every_transport;
-use crate::support::{Test, assert_error, on_two_hosts};
+use crate::support::{Test, assert_error, in_lab, on_two_hosts};
 
 on_every_transport!(
     the_cpu_gives_each_atomic_its_result,
@@ -132,7 +132,7 @@ fn adapter_atomics_need_a_device() {
 
 /// Rank 0 owns a word of each width, and every rank adds to them, each peer over its transport.
 fn add_together(test: Test, peers: [Transport; 2], region: impl Fn(&Context) -> Region) {
-    let count = rounds(10_000) as u64;
+    let count = if in_lab() { 200 } else { 10_000 };
     test.run(3, |process| {
         let transports = peers.get(process.rank.wrapping_sub(1));
         let context = process

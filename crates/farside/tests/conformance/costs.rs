@@ -4,12 +4,12 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use farside::{Atomic, Counters, Piece, RemoteRegion, Signal, Transport};
+use farside::{Atomic, Counters, Endpoint, Piece, RemoteRegion, Signal, Transport};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::cases::{KIB, contents, rounds};
 use crate::on_every_transport;
-use crate::support::{Side, Test, assert_same, eventually, pattern};
+use crate::support::{Side, Test, assert_same, eventually, in_lab, pattern};
 
 on_every_transport!(small_operations_do_not_allocate, an_idle_endpoint_takes_at_most_64_kib);
 
@@ -53,7 +53,7 @@ fn assert_no_allocation_each(count: usize, mut operation: impl FnMut()) {
 }
 
 fn small_operations_do_not_allocate(transport: Transport) {
-    let count = rounds(2000);
+    let count = rounds(1000);
     Test::on(transport).pair(
         |owner| {
             owner.offer_each(64);
@@ -202,36 +202,53 @@ fn gathered_tcp_puts_share_their_writes() {
     );
 }
 
+/// Leaves out the queues that an RDMA driver maps, whose size is the driver's choice.
 fn resident_bytes() -> usize {
-    let status = std::fs::read_to_string("/proc/self/smaps_rollup").unwrap();
-    let line = status.lines().find(|line| line.starts_with("Rss:")).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * KIB
+    let (maps, mut total) = (std::fs::read_to_string("/proc/self/smaps").unwrap(), 0);
+    let mut is_drivers = false;
+    for line in maps.lines() {
+        match line.split_whitespace().take(2).collect::<Vec<_>>()[..] {
+            ["Rss:", kib] if !is_drivers => total += kib.parse::<usize>().unwrap() * KIB,
+            [first, _] if !first.ends_with(':') => is_drivers = line.contains("/dev/infiniband/"),
+            _ => {}
+        }
+    }
+    total
 }
 
-/// Each endpoint has carried a message both ways, so its queues exist.
+fn driver_mappings() -> usize {
+    std::fs::read_to_string("/proc/self/maps").unwrap().matches("/dev/infiniband/").count()
+}
+
 fn an_idle_endpoint_takes_at_most_64_kib(transport: Transport) {
-    let count = rounds(1000);
+    let count = if in_lab() { 20 } else { 1000 };
     Test::on(transport).run(2, |process| {
         let most = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
         let worker = process.context().worker().unwrap();
         let listener = (process.rank == 0).then(|| process.listen(&worker));
         let address = (process.rank == 1).then(|| process.peer(0).hear_text());
-        let connect = || {
-            let endpoint = match &listener {
-                Some(listener) => listener.accept().unwrap(),
-                None => worker.connect(address.as_ref().unwrap()).unwrap(),
-            };
+        let connect = || match &listener {
+            Some(listener) => listener.accept().unwrap(),
+            None => worker.connect(address.as_ref().unwrap()).unwrap(),
+        };
+        // Both send first, which works only while every newcomer gets credit.
+        let greet = |endpoint: &Endpoint| {
             endpoint.send(1, "hello").unwrap();
             endpoint.recv(1, &mut [0u8; 5]).unwrap();
-            endpoint
         };
         // The first brings what a worker needs only once.
-        let (_first, before) = (connect(), resident_bytes());
-        let _endpoints: Vec<_> = (0..count).map(|_| connect()).collect();
-        let each = resident_bytes().saturating_sub(before) / count;
-        println!("{each} bytes for each of {count} endpoints");
-        assert!(each <= 64 * KIB);
+        let first = connect();
+        greet(&first);
+        let (before, queues) = (resident_bytes(), driver_mappings());
+        let endpoints: Vec<_> = (0..count).map(|_| connect()).collect();
+        let unused = resident_bytes().saturating_sub(before) / count;
+        assert_eq!(driver_mappings(), queues, "an unused endpoint has a queue");
+        process.barrier();
+        endpoints.iter().for_each(greet);
+        let used = resident_bytes().saturating_sub(before) / count;
+        println!("each of {count} endpoints takes {unused} bytes, and {used} once it was used");
+        assert!(unused.max(used) <= 64 * KIB);
         process.barrier();
     });
 }

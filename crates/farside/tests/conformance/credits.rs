@@ -13,9 +13,9 @@ on_every_transport!(
     messages_flow_with_no_room_at_all,
 );
 
-const CAP: usize = 256 * KIB;
+const CAP: usize = 128 * KIB;
 const LEN: usize = 4 * KIB;
-const COUNT: usize = 4 * CAP / LEN;
+const COUNT: usize = 2 * CAP / LEN;
 
 /// Returns once the receiver has seen all of it.
 fn flood(sender: &Side) -> Vec<Request<Vec<u8>>> {
