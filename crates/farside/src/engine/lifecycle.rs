@@ -76,10 +76,15 @@ impl Engine {
         let peer = &mut self.peers[id.index()];
         peer.handles -= 1;
         match (peer.handles, peer.is_down()) {
-            (0, true) => drop(self.peers.remove(id.index())),
+            (0, true) => self.forget(id),
             (0, false) => self.begin_close(id),
             _ => {}
         }
+    }
+
+    fn forget(&mut self, id: PeerId) {
+        self.peers.remove(id.index());
+        self.drop_lost_messages(id);
     }
 
     pub(crate) fn check(&self, id: PeerId) -> Result<()> {
@@ -266,7 +271,7 @@ impl Engine {
         self.busy = true;
         self.disarm();
         if self.peers[id.index()].handles == 0 {
-            self.peers.remove(id.index());
+            self.forget(id);
         }
         error
     }

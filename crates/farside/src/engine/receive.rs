@@ -446,6 +446,20 @@ impl Engine {
         }
     }
 
+    /// Forgets the messages of a peer that has gone, as far as they could only fail a receive. They
+    /// cost no credit, so nothing else would bound them.
+    pub(super) fn drop_lost_messages(&mut self, id: PeerId) {
+        self.waiting.retain(|number, message| {
+            let is_void = matches!(message.body, Body::Lost(_))
+                && (message.label.source, message.charge) == (id.0, 0)
+                && message.active.is_none();
+            if is_void {
+                self.messages.remove(number as u32);
+            }
+            !is_void
+        });
+    }
+
     /// Puts the message of a receive that was dropped back among the waiting ones.
     pub(super) fn give_back(&mut self, id: SlotId) {
         let Some(slot) = self.slots.get(id).filter(|slot| slot.error.is_none()) else { return };
