@@ -161,7 +161,7 @@ fn callers_killed_during_set_up_leave_nothing_behind() {
         if process.rank == 0 {
             let worker = process.context().worker().unwrap();
             // A worker keeps its door from the first peer on.
-            let _own = connect_within(process, &worker, &worker).unwrap();
+            connect_within(process, &worker, &worker).unwrap().0.close().unwrap();
             let (before, listener) = (Holdings::now(), process.listen(&worker));
             let last = loop {
                 match listener.incoming().unwrap() {

@@ -49,27 +49,21 @@ fn inherited_handles_give_errors_and_harm_nothing(transport: Transport) {
 }
 
 fn children_keep_no_dead_parent_connected(transport: Transport) {
-    Test::on(transport).pair(
-        |survivor| {
-            exercise(&survivor.context, &survivor.endpoint);
-            survivor.hear();
-            survivor.kill();
+    const LONG_ENOUGH: Duration = Duration::from_secs(15);
+    Test::on(transport).run(2, |process| {
+        let (context, other) = (process.context(), process.peer(1 - process.rank));
+        let endpoint = meet(process, &context);
+        exercise(&context, &endpoint);
+        if process.rank == 0 {
+            other.hear();
+            other.kill();
             let start = Instant::now();
-            assert_error(survivor.endpoint.closed().wait(), ErrorKind::PeerLost, &["hung up"]);
+            assert_error(endpoint.closed().wait(), ErrorKind::PeerLost, &["hung up"]);
             assert_within(Duration::from_secs(2), start);
-        },
-        |parent| {
-            exercise(&parent.context, &parent.endpoint);
-            // Both children last until the test's folder has gone, or for half a minute.
-            let script = r#"for _ in $(seq 150); do [ -d "$0" ] && sleep 0.2; done"#;
-            let folder = parent.process.folder();
-            let _command = Command::new("sh").args(["-c", script]).arg(folder).spawn();
-            let _child = Fork::running(|| {
-                for _ in (0..150).take_while(|_| folder.exists()) {
-                    std::thread::sleep(Duration::from_millis(200));
-                }
-            });
-            parent.sync();
-        },
-    );
+        } else {
+            let _command = Command::new("sleep").arg(LONG_ENOUGH.as_secs().to_string()).spawn();
+            let _child = Fork::running(|| std::thread::sleep(LONG_ENOUGH));
+            other.sync();
+        }
+    });
 }

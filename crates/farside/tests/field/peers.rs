@@ -17,6 +17,7 @@ on_every_transport!(
     each_side_keeps_to_the_others_timeout,
     a_client_killed_mid_transfer_harms_no_other,
     an_old_key_reaches_nothing_after_a_restart,
+    a_dead_clients_announcements_go_with_its_endpoint,
 );
 
 fn timeout() -> Duration {
@@ -218,5 +219,25 @@ fn an_old_key_reaches_nothing_after_a_restart(transport: Transport) {
             new.put(8, &[2u64]).and_then(|()| new.flush()).unwrap();
             process.peer(3).sync();
         }
+    });
+}
+
+fn a_dead_clients_announcements_go_with_its_endpoint(transport: Transport) {
+    Test::on(transport).run(2, |process| {
+        let (worker, other) = (process.context().worker().unwrap(), process.peer(1 - process.rank));
+        if process.rank == 1 {
+            let server = process.connect(&worker);
+            let _announced = server.start_send(1, pattern(1, LONG));
+            server.send(2, "whole").and_then(|()| server.send(3, "last")).unwrap();
+            other.hear();
+        }
+        let client = process.listen(&worker).accept().unwrap();
+        client.recv(3, &mut [0u8; 8]).unwrap();
+        other.kill();
+        assert_error(client.closed().wait(), ErrorKind::PeerLost, &[]);
+        assert!(worker.probe(1).unwrap().is_some());
+        drop(client);
+        assert_eq!(worker.probe(1).unwrap(), None);
+        assert_eq!(worker.recv(2, &mut [0u8; 8]).unwrap().len, 5);
     });
 }

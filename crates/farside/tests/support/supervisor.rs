@@ -79,6 +79,11 @@ impl Test {
         if place::runs_here(0) {
             place::publish(&folder.join("secret"), &temporary.path().to_string_lossy());
         }
+        // The other host may still be busy with an earlier test.
+        let start = Instant::now();
+        while !folder.join("secret").exists() && start.elapsed() < 3 * self.limit {
+            thread::sleep(Duration::from_millis(100));
+        }
         let secret = place::await_published(&folder.join("secret"));
         let start = |rank| {
             let mut command = Command::new(env::current_exe().unwrap());
