@@ -161,3 +161,7 @@ pub(crate) fn printable(bytes: &[u8]) -> String {
     }
     text
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/failures.md")]
+struct FailuresPage;
