@@ -1,7 +1,6 @@
 //! What a reduction does with two elements.
 
 use std::fmt;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use super::Element;
@@ -90,8 +89,7 @@ pub(super) mod sealed {
     }
 
     pub trait Custom: fmt::Debug + Send + Sync {
-        /// Returns false if the function panicked.
-        fn combine(&self, to: SpanMut<'_>, left: Span<'_>, right: Span<'_>) -> bool;
+        fn combine(&self, to: SpanMut<'_>, left: Span<'_>, right: Span<'_>);
     }
 }
 
@@ -104,10 +102,7 @@ impl<F, T> fmt::Debug for Function<F, T> {
 }
 
 impl<T: Plain, F: Fn(T, T) -> T + Send + Sync> sealed::Custom for Function<F, T> {
-    fn combine(&self, to: SpanMut<'_>, left: Span<'_>, right: Span<'_>) -> bool {
-        // Unwinding further would free buffers that transfers are still using.
-        let combine = || combine_with(&self.0, to, left, right);
-        // Dropping the payload could panic again.
-        catch_unwind(AssertUnwindSafe(combine)).map_err(std::mem::forget).is_ok()
+    fn combine(&self, to: SpanMut<'_>, left: Span<'_>, right: Span<'_>) {
+        combine_with(&self.0, to, left, right);
     }
 }

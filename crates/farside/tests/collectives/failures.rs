@@ -139,7 +139,7 @@ fn an_abort_from_another_thread_ends_the_wait_of_every_rank() {
 /// A call in which the odd rank differs from the rest, and words that the error must have.
 type Disagreement = (fn(&Team, bool) -> Result<()>, [&'static str; 2]);
 
-const DISAGREEMENTS: [Disagreement; 9] = [
+const DISAGREEMENTS: [Disagreement; 10] = [
     (
         |team, odd| if odd { team.barrier() } else { team.allreduce(&mut [0u8], Op::Sum) },
         ["operation", "barrier"],
@@ -183,6 +183,17 @@ const DISAGREEMENTS: [Disagreement; 9] = [
             )
         },
         ["rank 2 sends 0", "rank 0 expects 1"],
+    ),
+    (
+        |team, odd| {
+            let sent = [1, 1, 1, if odd { 2 << 20 } else { 1 }];
+            team.run(
+                &Collective::alltoallv(&sent, &[1; 4]),
+                &vec![0u8; sent.iter().sum()],
+                &mut [0; 4],
+            )
+        },
+        ["rank 2 sends more than 1", "rank 3 expects 1"],
     ),
 ];
 

@@ -3,6 +3,7 @@
 
 mod transfers;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use transfers::{Direction, Transfers};
@@ -17,7 +18,7 @@ use super::schedule::{Area, Extent, Schedule, Step};
 use super::state::Facts;
 use super::tuning::{KEPT_SCRATCH, STREAMING_TILE};
 use crate::memory::local::sealed::Write;
-use crate::memory::reduce::{self, Kernel};
+use crate::memory::reduce;
 use crate::memory::shared::{Span, SpanMut};
 use crate::{Buf, Error, ErrorKind, Result};
 
@@ -62,7 +63,8 @@ impl Executor {
     /// False if patience ran out, and then the same task must come next. Otherwise the call has
     /// ended, and nothing uses its buffers any more. It does not unwind.
     pub fn advance(&mut self, facts: &Facts, task: &Task, patience: Patience) -> Result<bool> {
-        let outcome = match self.take_steps(facts, task, patience) {
+        let outcome = caught(|| self.take_steps(facts, task, patience));
+        let outcome = match outcome.unwrap_or_else(|| Err(panicked(facts))) {
             Ok(false) => return Ok(false),
             Ok(true) => {
                 if let Some(board) = &mut self.board {
@@ -72,7 +74,7 @@ impl Executor {
                 Ok(true)
             }
             Err(error) => {
-                let error = facts.fail(task.call, error);
+                let error = caught(|| facts.fail(task.call, error.clone())).unwrap_or(error);
                 self.transfers.cancel_all(facts);
                 Err(error)
             }
@@ -134,9 +136,16 @@ impl Executor {
                     reduce::stream(memory.target(to), memory.source(from));
                 }
                 Step::Reduce { to, left, right, stream } => {
-                    let operands = [memory.source(left), memory.source(right)];
-                    let tile = stream.then(|| Span::of_mut(&mut tile.0));
-                    combine(facts, task, kernel, memory.target(to), operands, tile)?;
+                    let (to, left, right) =
+                        (memory.target(to), memory.source(left), memory.source(right));
+                    match (kernel, &task.reducer) {
+                        (Some(kernel), _) if stream => {
+                            kernel.combine_streaming(to, left, right, Span::of_mut(&mut tile.0))
+                        }
+                        (Some(kernel), _) => kernel.combine(to, left, right),
+                        (None, Reducer::Custom(function)) => function.combine(to, left, right),
+                        (None, _) => unreachable!("a reduction has an operator"),
+                    }
                 }
                 Step::Divide(sums) => {
                     if let Some(element) = task.element {
@@ -169,27 +178,19 @@ impl Executor {
     }
 }
 
+/// A user's operator, handlers and wakers run inside a call. If one panics, unwinding further
+/// would free buffers that transfers are still using. Dropping the payload could panic again.
 #[inline]
-fn combine(
-    facts: &Facts,
-    task: &Task,
-    kernel: Option<Kernel>,
-    to: SpanMut<'_>,
-    [left, right]: [Span<'_>; 2],
-    tile: Option<SpanMut<'_>>,
-) -> Result<()> {
-    match (kernel, tile, &task.reducer) {
-        (Some(kernel), None, _) => kernel.combine(to, left, right),
-        (Some(kernel), Some(tile), _) => kernel.combine_streaming(to, left, right, tile),
-        (None, _, Reducer::Custom(function)) if function.combine(to, left, right) => {}
-        _ => return Err(panicked(facts, "the reduction's function")),
-    }
-    Ok(())
+fn caught<T>(work: impl FnOnce() -> T) -> Option<T> {
+    catch_unwind(AssertUnwindSafe(work)).map_err(std::mem::forget).ok()
 }
 
 #[cold]
-fn panicked(facts: &Facts, what: &str) -> Error {
-    let text = format!("{what} panicked on rank {} (see its output)", facts.ledger.rank);
+fn panicked(facts: &Facts) -> Error {
+    let text = format!(
+        "an operator, handler or waker panicked on rank {} (see its output)",
+        facts.ledger.rank
+    );
     Error::new(ErrorKind::Cancelled, text)
 }
 

@@ -4,10 +4,9 @@
 //! the same calls all along. Between two ranks, a call's messages match in order.
 
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
-use super::{Private, Task, panicked};
+use super::{Private, Task, caught};
 use crate::collective::ledger::mismatch;
 use crate::collective::mesh::DATA_SPACE;
 use crate::collective::patience::{Patience, Stall};
@@ -98,17 +97,15 @@ impl Transfers {
         memory: Private,
         steps: &[Step],
     ) -> Result<usize> {
-        shielded(facts, || {
-            let mut engine = facts.mesh.worker().0.enter()?;
-            // The engine keeps each span until its slot is done, so none may go unrecorded.
-            Ok(without_unwinding(|| {
-                engine.begin_gathering();
-                let begin = |step: &&Step| self.begin(&mut engine, task, memory, **step);
-                let count = steps.iter().take_while(begin).count();
-                engine.end_gathering();
-                count
-            }))
-        })
+        let mut engine = facts.mesh.worker().0.enter()?;
+        // The engine keeps each span until its slot is done, so none may go unrecorded.
+        Ok(without_unwinding(|| {
+            engine.begin_gathering();
+            let begin = |step: &&Step| self.begin(&mut engine, task, memory, **step);
+            let count = steps.iter().take_while(begin).count();
+            engine.end_gathering();
+            count
+        }))
     }
 
     /// False if the step is no transfer.
@@ -166,7 +163,7 @@ impl Transfers {
                 Some(Ok(()))
             };
             let home = &facts.mesh.worker().0;
-            match shielded(facts, || poll_until::<Shared, _>(home, &mut pace, true, look)) {
+            match poll_until::<Shared, _>(home, &mut pace, true, look) {
                 Ok(Some(outcome)) => outcome.map(Ok),
                 Ok(None) => Ok(Err(rank)),
                 Err(error) => Err(Fault::Call(error)),
@@ -207,7 +204,7 @@ impl Transfers {
             .map(|flight| flight.slot)
             .collect();
         while !slots.is_empty() {
-            let ending = AssertUnwindSafe(|| {
+            let ending = || {
                 let (mut engine, now) = (home.enter()?, Instant::now());
                 slots.iter().for_each(|slot| engine.set_deadline(*slot, now));
                 drop(engine);
@@ -215,9 +212,9 @@ impl Transfers {
                     slots.retain(|slot| engine.take(*slot).is_none());
                     slots.is_empty().then_some(())
                 })
-            });
+            };
             // Entering fails only in a forked child, where nothing advances a transfer.
-            if catch_unwind(ending).map_err(std::mem::forget).is_ok() {
+            if caught(ending).is_some() {
                 break;
             }
         }
@@ -262,12 +259,4 @@ impl Flight {
             "ranks disagree in call {number}: rank {sender} sends {sent} elements, but rank {me} expects {expected}"
         ))))
     }
-}
-
-/// A user's handlers and wakers run in whoever uses the worker. Unwinding further would free
-/// buffers that transfers are still using.
-#[inline]
-fn shielded<T>(facts: &Facts, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let outcome = catch_unwind(AssertUnwindSafe(work)).map_err(std::mem::forget);
-    outcome.unwrap_or_else(|()| Err(panicked(facts, "a handler of the team's worker")))
 }
