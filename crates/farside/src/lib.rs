@@ -5,6 +5,7 @@
 //! - A region's [`Key`], unpacked on an endpoint, is a [`RemoteRegion`] to put to, get from and change atomically.
 //! - Endpoints also carry tagged and active messages.
 //! - A [`Team`] is the ranks of a job, which run collectives together.
+//! - A [`Team`] joins the ranks of a job, and runs collectives.
 //! - A call that waits borrows its bytes. Its `start_` form owns them, and returns a [`Request`].
 
 mod address;
@@ -59,3 +60,6 @@ pub use worker::{Keepable, Local, Mode, Shared, Worker};
 #[cfg(doctest)]
 #[path = "../tests/compile_fail/cases.rs"]
 mod compile_fail;
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/concepts.md")]
+struct Manual;
