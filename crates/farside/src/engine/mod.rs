@@ -80,6 +80,8 @@ pub(crate) struct Engine {
     fabric: Fabric,
     /// Room for the descriptors that one poll finds ready.
     ready: Vec<(u64, Interest)>,
+    /// Room for the numbers that have knocked at the door.
+    knocked: Vec<usize>,
     /// Room to join an active message's header and payload.
     scratch: Vec<u8>,
     /// Counts polls.
@@ -130,6 +132,7 @@ impl Engine {
             door: None,
             fabric: Fabric::default(),
             ready: Vec::new(),
+            knocked: Vec::new(),
             scratch: Vec::new(),
             waits: 0,
             busy: false,

@@ -126,17 +126,18 @@ impl Engine {
 
     #[cold]
     fn answer_door(&mut self) {
-        let mut knocked = Vec::new();
+        let mut knocked = take(&mut self.knocked);
         if let Some(door) = &self.door {
             door::answer(&door.page, |number| knocked.push(number));
         }
-        for number in knocked {
+        for number in knocked.drain(..) {
             for index in (number..self.peers.capacity()).step_by(door::BITS) {
                 if let Some(peer) = self.peers.get(index) {
                     self.heat(peer.id);
                 }
             }
         }
+        self.knocked = knocked;
     }
 
     /// Has a peer's ring, or its stream's buffer, polled.

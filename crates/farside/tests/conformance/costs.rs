@@ -3,6 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
 
 use farside::{Atomic, Counters, Endpoint, Piece, RemoteRegion, Signal, Transport};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -59,6 +60,7 @@ fn small_operations_do_not_allocate(transport: Transport) {
             owner.offer_each(64);
             let mut word = [0u64];
             while owner.endpoint.recv(1, &mut word).is_ok() {
+                std::thread::sleep(Duration::from_millis(word[0]));
                 owner.endpoint.send(1, &word).unwrap();
             }
         },
@@ -80,11 +82,14 @@ fn small_operations_do_not_allocate(transport: Transport) {
                     user.worker.progress().unwrap();
                 });
             }
-            assert_no_allocation_each(count, || {
-                let reply = endpoint.start_recv(1, buffer.take());
-                endpoint.send(1, &[1u64]).unwrap();
-                buffer.set(reply.wait().unwrap().buffer);
-            });
+            // An answer that is late finds this side asleep.
+            for (count, delay) in [(count, 0u64), (50, 3)] {
+                assert_no_allocation_each(count, || {
+                    let reply = endpoint.start_recv(1, buffer.take());
+                    endpoint.send(1, &[delay]).unwrap();
+                    buffer.set(reply.wait().unwrap().buffer);
+                });
+            }
             endpoint.close().unwrap();
         },
     );

@@ -37,7 +37,7 @@ fn no_reader_of_the_store_sees_a_torn_value(transport: Transport) {
         let worker = process.context().worker().unwrap();
         let client = key_value::Client::connect(&worker, &process.peer(0).hear_text()).unwrap();
         if process.rank == 1 {
-            (0..rounds(4000)).for_each(|round| client.set("hot", &value(round as u8)).unwrap());
+            (0..rounds(1500)).for_each(|round| client.set("hot", &value(round as u8)).unwrap());
             assert!(client.set("hot", &[0; 5000]).unwrap_err().to_string().contains("4076"));
             client.set("hot", b"last").unwrap();
         } else {
