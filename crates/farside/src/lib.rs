@@ -60,6 +60,8 @@ pub use worker::{Keepable, Local, Mode, Shared, Worker};
 #[cfg(doctest)]
 #[path = "../tests/compile_fail/cases.rs"]
 mod compile_fail;
+
+#[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/concepts.md")]
 struct Manual;
