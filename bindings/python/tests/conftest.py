@@ -29,13 +29,18 @@ class Pair:
     remote: farside.RemoteRegion
 
 
-@pytest.fixture(params=["shm", "tcp"])
-def pair(request):
-    near_worker, far_worker = (farside.Context(transports=request.param).worker() for _ in range(2))
+@pytest.fixture(params=os.environ.get("FARSIDE_TEST_TRANSPORTS", "shm,tcp").split(","))
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def pair(transport):
+    near_worker, far_worker = (farside.Context(transports=transport).worker() for _ in range(2))
     listener = far_worker.listen("127.0.0.1:0")
     accepting = listener.start_accept()
     connecting = near_worker.start_connect(listener.local_addr)
     far, near = accepting.wait(), connecting.wait()
-    assert near.transport == request.param
+    assert near.transport == transport
     region = far_worker.context.region(1 << 20, farside.Access.ALL)
     return Pair(near_worker, far_worker, near, far, region, near.unpack(region.key()))

@@ -98,7 +98,7 @@ def test_a_worker_that_its_handler_refers_to_is_collected():
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_gets_errors_and_leaves_the_parent_unharmed(pair):
-    buffer = bytearray(5)
+    buffer, view = bytearray(5), memoryview(pair.region)
     request = pair.far.start_recv(1, buffer)
     with ThreadPoolExecutor(1) as pool:
         waiter = pool.submit(request.wait)
@@ -111,6 +111,7 @@ def test_a_forked_child_gets_errors_and_leaves_the_parent_unharmed(pair):
                     with pytest.raises(farside.ForkedError):
                         call()
                 vars(pair).clear()
+                assert view[0] == 0
                 farside.Team.from_env().barrier()
                 status = 0
             finally:
@@ -121,6 +122,5 @@ def test_a_forked_child_gets_errors_and_leaves_the_parent_unharmed(pair):
     assert (status, buffer, pair.region.load(0)) == (0, b"alive", 0)
 
 
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
 def test_the_interpreter_ends_cleanly_amid_traffic(transport):
     assert run("-X", "dev", PROGRAMS / "exit_amid_traffic.py", transport) == ""

@@ -17,8 +17,8 @@ def on_all(work, arguments):
         return list(pool.map(work, arguments))
 
 
-@pytest.fixture(params=["shm", "tcp"])
-def teams(request):
+@pytest.fixture
+def teams(transport):
     """A team's ranks, each for a thread of its own."""
     board, barrier = [b""] * SIZE, threading.Barrier(SIZE, timeout=60)
 
@@ -29,7 +29,7 @@ def teams(request):
             barrier.wait()
             return list(board)
 
-        return Team.from_exchange(farside.Context(transports=request.param), rank, SIZE, exchange)
+        return Team.from_exchange(farside.Context(transports=transport), rank, SIZE, exchange)
 
     return on_all(join, range(SIZE))
 
