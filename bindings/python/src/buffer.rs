@@ -4,7 +4,7 @@
 //! after the interpreter has gone, so dropping only puts it on a list that a [`Sweep`] releases.
 
 use std::ffi::{CStr, c_int};
-use std::ptr::{NonNull, null_mut};
+use std::ptr::{NonNull, dangling_mut, null_mut};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
@@ -42,7 +42,8 @@ unsafe impl Sync for Export {}
 impl Export {
     #[inline]
     pub fn of(object: &Bound<'_, PyAny>, purpose: Use) -> PyResult<Self> {
-        let mut node = Box::new(Node { view: ffi::Py_buffer::new(), next: null_mut() });
+        // A node of all zeros would come from calloc, which takes a lock where malloc does not.
+        let mut node = Box::new(Node { view: ffi::Py_buffer::new(), next: dangling_mut() });
         // Asking for the least, and checking afterwards, gives the same errors for every exporter.
         // SAFETY: the thread is attached, and the view is ours to fill.
         if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut node.view, ffi::PyBUF_FULL_RO) }

@@ -10,6 +10,10 @@ from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional
 from torch.nn.parallel import DistributedDataParallel
 
+# torchrun's store keeps what a first group leaves in it.
+if dist.is_torchelastic_launched():
+    dist.init_process_group("farside")
+    dist.destroy_process_group()
 dist.init_process_group("farside", timeout=timedelta(seconds=120))
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
 NEXT, PREVIOUS, LAST = (RANK + 1) % SIZE, (RANK - 1) % SIZE, SIZE - 1
@@ -108,6 +112,7 @@ def check_mistakes():
     for call, exception, text in [
         (lambda: dist.all_reduce(torch.ones(2).to_sparse()), ValueError, "dense"),
         (lambda: dist.all_reduce(torch.ones(2, device="meta")), ValueError, "CPU"),
+        (lambda: dist.all_reduce(torch.ones(2), dist._make_nccl_premul_sum(2.0)), RuntimeError, "PREMUL_SUM"),
         (lambda: dist.all_reduce(torch.ones(2), ReduceOp.BOR), ValueError, "takes integers"),
         (lambda: dist.all_gather_single(torch.ones(1), torch.ones(2)), ValueError, "must have"),
         (lambda: dist.all_gather_single(torch.ones(SIZE), torch.ones(1).int()), TypeError, "dtype"),

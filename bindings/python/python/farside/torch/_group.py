@@ -28,16 +28,18 @@ Options = Any
 # A collective, its input and its output. Without an input it works in place.
 Step = tuple[Collective, Tensors | None, Tensors]
 
+# By number, since comparing torch's enums takes longer than a small collective.
 _OPS = {
-    ReduceOp.SUM: Op.SUM,
-    ReduceOp.AVG: Op.AVERAGE,
-    ReduceOp.PRODUCT: Op.PRODUCT,
-    ReduceOp.MIN: Op.MIN,
-    ReduceOp.MAX: Op.MAX,
-    ReduceOp.BAND: Op.BIT_AND,
-    ReduceOp.BOR: Op.BIT_OR,
-    ReduceOp.BXOR: Op.BIT_XOR,
+    ReduceOp.SUM.value: Op.SUM,
+    ReduceOp.AVG.value: Op.AVERAGE,
+    ReduceOp.PRODUCT.value: Op.PRODUCT,
+    ReduceOp.MIN.value: Op.MIN,
+    ReduceOp.MAX.value: Op.MAX,
+    ReduceOp.BAND.value: Op.BIT_AND,
+    ReduceOp.BOR.value: Op.BIT_OR,
+    ReduceOp.BXOR.value: Op.BIT_XOR,
 }
+_UNSET = timedelta(0)
 _TAG_MASK = (1 << RANK_SHIFT) - 1
 _watchers: weakref.WeakSet[Watcher] = weakref.WeakSet()
 
@@ -54,7 +56,7 @@ def _with_short_forms(method: Callable[..., Work]) -> Callable[..., Work]:
 
     @functools.wraps(method)
     def dispatch(group: "Group", *arguments: object, **keywords: object) -> Work:
-        if keywords or any(isinstance(argument, Tensor) for argument in arguments[:2]):
+        if keywords or not isinstance(arguments[0], list) or (len(arguments) > 1 and isinstance(arguments[1], Tensor)):
             work: Work = getattr(dist.ProcessGroup, method.__name__)(group, *arguments, **keywords)
             return work
         return method(group, *arguments)
@@ -103,7 +105,7 @@ class Group(dist.ProcessGroup):
 
     @_with_short_forms
     def allreduce(self, tensors: Tensors, opts: Options = None) -> Work:
-        return self.allreduce_coalesced(_one(tensors), opts)
+        return self._submit(opts, [(_allreduce(_op(opts), tensors[0].dtype), None, _one(tensors))])
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Options = None) -> Work:
         op = _op(opts)
@@ -193,8 +195,8 @@ class Group(dist.ProcessGroup):
 
     def _submit(self, opts: Options, steps: Sequence[Step]) -> Work:
         team, lasts = self._watcher.team, getattr(opts, "asyncOp", True)
-        # An unset timeout is negative.
-        timeout = opts.timeout.total_seconds() if hasattr(opts, "timeout") else 0
+        # torch's own unset timeout is negative.
+        timeout = getattr(opts, "timeout", _UNSET).total_seconds()
         timeout = timeout if timeout > 0 else self._timeout
         loan, requests, result = Loan(lasts), [], []
         for collective, inputs, outputs in steps:
@@ -253,9 +255,9 @@ def _op(opts: Options) -> Op:
     """`opts` may also be a bare operator, as torch's own groups allow."""
     given = getattr(opts, "reduceOp", opts)
     op = ReduceOp.SUM if given is None else getattr(given, "op", given)
-    if op not in _OPS:
-        raise UnsupportedError(f"farside has no {op} (scale the tensor, and use ReduceOp.SUM)")
-    return _OPS[op]
+    if ours := _OPS.get(op.value):
+        return ours
+    raise UnsupportedError(f"farside has no {op} (scale the tensor, and use ReduceOp.SUM)")
 
 
 @functools.cache
