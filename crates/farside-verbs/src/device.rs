@@ -52,7 +52,17 @@ fn class_folder() -> PathBuf {
     Path::new(root.unwrap_or("/sys".as_ref())).join("class/infiniband")
 }
 
+/// The error number, if the process cannot open as many files at once as listing devices does.
+fn lack_of_descriptors() -> Option<i32> {
+    let opened = [(); 4].map(|()| fs::File::open("/"));
+    let mut errors = opened.iter().filter_map(|file| file.as_ref().err()?.raw_os_error());
+    errors.find(|&errno| matches!(errno, libc::EMFILE | libc::ENFILE))
+}
+
 fn unlisted(name: &str) -> Error {
+    if let Some(errno) = lack_of_descriptors() {
+        return Error::os(format_args!("open {name}"), errno);
+    }
     let text = format!(
         "cannot open {name}: the kernel has it but libibverbs does not offer it (install its \
          provider, as in ibverbs-providers; load ib_uverbs; in a container, pass /dev/infiniband)"
@@ -73,7 +83,9 @@ impl List {
         let verbs = Verbs::get()?;
         let mut len = 0;
         // SAFETY: `len` is writable.
-        match sys::created(unsafe { (verbs.ibv_get_device_list)(&raw mut len) }) {
+        let listed = sys::created(unsafe { (verbs.ibv_get_device_list)(&raw mut len) });
+        // libibverbs takes a lack of descriptors for a kernel without RDMA.
+        match listed.map_err(|errno| lack_of_descriptors().unwrap_or(errno)) {
             Ok(array) => {
                 let len = usize::try_from(len).unwrap_or(0);
                 Ok(Arc::new(Self { verbs, array, len }))

@@ -99,3 +99,11 @@ fn stand_in_devices_that_are_closed_or_strange_hide_no_other() {
         ],
     );
 }
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_lack_of_descriptors_is_not_blamed_on_the_kernel() {
+    let report =
+        shell(&format!("prlimit --nofile=4 {} devices 2>&1", env!("CARGO_BIN_EXE_farside")));
+    assert_has(report, &["ulimit -n"]);
+}
