@@ -161,7 +161,7 @@ fn aborted_endpoints_use_up_no_receive_buffers() {
     for _ in 0..300 {
         let connecting = client.worker.start_connect(listener.local_addr(), &[]);
         let (accepted, connected) = (listener.accept().unwrap(), connecting.wait().unwrap());
-        connected.send(1, "x").unwrap();
+        connected.start_send(1, vec![1u8]).timeout(PATIENCE).wait().unwrap();
         accepted.start_recv(1, vec![0u8]).timeout(PATIENCE).wait().unwrap();
         accepted.abort();
     }
