@@ -4,6 +4,8 @@
 //! FARSIDE_TEST_SECONDS=600 cargo test -p farside --test field -- --ignored --nocapture soak::over_shm
 //! LAB_HOSTS=2 LAB_ENV=FARSIDE_TEST_SECONDS=180 tools/lab-test -p farside --test field -- --nocapture soak::over_verbs
 //! ```
+//!
+//! With `FARSIDE_TEST_VERBOSE=1` the nodes print each failure that they survive.
 
 mod node;
 

@@ -120,15 +120,22 @@ fn call(context: &Context, rank: usize) {
     let (worker, mut random) =
         (context.worker().unwrap(), Rng::with_seed(std::process::id().into()));
     let mut accounts: [Account; NODES] = Default::default();
+    let mut server = rank;
     loop {
         TURNS[1].fetch_add(1, Relaxed);
-        let server = (rank + random.usize(1..NODES)) % NODES;
+        // It stays a while, or it would spend most of its time on servers that are stopped.
+        if accounts[server].remote.is_none() || random.u8(..32) == 0 {
+            server = (rank + random.usize(1..NODES)) % NODES;
+        }
         let account = &mut accounts[server];
         let outcome = match account.remote.take() {
             Some(remote) => account.work(remote, rank, &mut random),
             None => account.open(&worker, rank, server),
         };
         let counted = outcome.unwrap_or_else(|error| {
+            if env::var_os("FARSIDE_TEST_VERBOSE").is_some() {
+                eprintln!("node {rank}, with {server}: {error}");
+            }
             use ErrorKind::{Closed, PeerLost, Rejected, TimedOut, Unreachable};
             assert!(
                 matches!(error.kind(), Closed | PeerLost | Rejected | TimedOut | Unreachable),
