@@ -251,7 +251,8 @@ impl Queue {
     /// Destroys the queue pair, and gives back all that it held.
     pub(super) fn stop(self, station: &mut Station) {
         if let Err(error) = self.pair.destroy() {
-            contain_panic(|| tracing::warn!("{error}"));
+            // The adapter may still know the staging buffers, so they are not used again.
+            return contain_panic(|| tracing::warn!("{error}"));
         }
         station.room += (self.made - self.done) as u32;
         station.staging.extend(self.records.iter().filter_map(|(_, record)| record.chunk));
