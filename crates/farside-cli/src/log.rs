@@ -17,7 +17,8 @@ pub fn start() {
     });
     let first = first.unwrap_or_else(|| Targets::new().with_default(LevelFilter::WARN));
     let (first, handle) = reload::Layer::new(first);
-    let format = fmt::layer().with_writer(io::stderr);
+    // Another crate of a build can turn on the colours, which would then reach log files.
+    let format = fmt::layer().with_writer(io::stderr).with_ansi(false);
     let format = format.log_internal_errors(false);
     tracing_subscriber::registry().with(first).with(format).init();
 
