@@ -1,6 +1,7 @@
 import dataclasses
 import os
 import secrets
+import signal
 
 import farside
 import pytest
@@ -15,6 +16,12 @@ def own_settings():
         patch.setenv("FARSIDE_SECRET", secrets.token_hex())
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def ctrl_c():
+    """A job that a shell starts in the background inherits an ignored SIGINT."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @dataclasses.dataclass
