@@ -20,11 +20,11 @@ pub(super) const BODIES: u64 = 8;
 /// How many rounds a rank posts before it reads the first. At most `BODIES / 2 - 1`.
 pub(super) const ROUNDS_AHEAD: usize = 2;
 /// What one of two ranks posts a round: small enough to stay in its cache.
-const PAIR_FRAGMENT: usize = 32 * KIB;
+const PAIR_FRAGMENT: usize = 64 * KIB;
 /// What one of more ranks posts a round: large enough to be worth a context switch.
-const CROWD_FRAGMENT: usize = 128 * KIB;
+const CROWD_FRAGMENT: usize = 64 * KIB;
 /// With many ranks a fragment grows, to leave each reader a slice of this size.
-const CROWD_SLICE: usize = 8 * KIB;
+const CROWD_SLICE: usize = 16 * KIB;
 /// Up to this many bytes over all ranks, each rank reduces everything, in one round.
 const FLAT_REDUCTION: usize = 32 * KIB;
 /// Blocking calls that post at most this much skip the schedule. At most `PAIR_FRAGMENT`.
@@ -32,7 +32,7 @@ pub(super) const DIRECT: usize = 16 * KIB;
 /// While it waits, such a call fetches up to this many bytes of its next slot for writing.
 pub(super) const PREFETCH: usize = 4 * KIB;
 /// Results bypass the caches when the ranks of a host write more than this between them.
-pub(super) const STREAMING: usize = 16 * MIB;
+pub(super) const STREAMING: usize = 8 * MIB;
 /// A streamed reduction passes through a buffer of this size.
 pub(super) const STREAMING_TILE: usize = 2 * KIB;
 

@@ -4,6 +4,7 @@
 //! one. So a peer that writes at the wrong time causes a wrong number and nothing worse.
 
 use std::hint::black_box;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::shared::{Span, SpanMut};
 use crate::Plain;
@@ -106,6 +107,8 @@ unsafe fn combine<R: Rule>(
             }
             to.add(at).cast::<[R::Number; BLOCK]>().write_unaligned(block);
             at += BLOCK;
+            // Or the compiler vectorises across blocks, with gathers that are several times slower.
+            compiler_fence(Ordering::SeqCst);
         }
         for at in at..at + count % BLOCK {
             let value = R::apply(left.add(at).read_unaligned(), right.add(at).read_unaligned());
