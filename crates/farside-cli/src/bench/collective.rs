@@ -24,7 +24,7 @@ pub fn measure(team: &Team, test: Test, len: usize, options: &Options) -> Result
             let (mut input, mut output) = (floats()?, floats()?);
             // Small whole numbers add up exactly in any order.
             let term = |round, rank, index| f32::from(byte(name(round, rank, 0), index));
-            time(team, options, |round| {
+            time(team, options.seconds, |round| {
                 if verify {
                     input
                         .iter_mut()
@@ -41,7 +41,7 @@ pub fn measure(team: &Team, test: Test, len: usize, options: &Options) -> Result
         }
         Test::Broadcast => {
             let (mut data, mut root) = (bytes(1)?, 0);
-            time(team, options, |round| {
+            time(team, options.seconds, |round| {
                 root = if root + 1 == size { 0 } else { root + 1 };
                 (verify && rank == root).then(|| fill(&mut data, round));
                 team.broadcast(&mut data, root)?;
@@ -50,7 +50,7 @@ pub fn measure(team: &Team, test: Test, len: usize, options: &Options) -> Result
         }
         Test::Allgather => {
             let (mut input, mut output) = (bytes(1)?, bytes(size)?);
-            time(team, options, |round| {
+            time(team, options.seconds, |round| {
                 verify.then(|| fill(&mut input, name(round, rank, 0)));
                 team.allgather(&input, &mut output)?;
                 if verify { check_blocks(&output, round, 0) } else { Ok(()) }
@@ -58,7 +58,7 @@ pub fn measure(team: &Team, test: Test, len: usize, options: &Options) -> Result
         }
         Test::Alltoall => {
             let (mut input, mut output) = (bytes(size)?, bytes(size)?);
-            time(team, options, |round| {
+            time(team, options.seconds, |round| {
                 if verify {
                     (0..size)
                         .for_each(|to| fill(&mut input[to * len..][..len], name(round, rank, to)));
@@ -67,13 +67,14 @@ pub fn measure(team: &Team, test: Test, len: usize, options: &Options) -> Result
                 if verify { check_blocks(&output, round, rank) } else { Ok(()) }
             })
         }
-        _ => time(team, options, |_| Ok(team.barrier()?)),
+        _ => time(team, options.seconds, |_| Ok(team.barrier()?)),
     }
 }
 
-fn time(team: &Team, options: &Options, mut call: impl FnMut(u64) -> Result) -> Result<Timing> {
+/// The mean time of `call` on the slowest rank.
+pub fn time(team: &Team, seconds: f64, mut call: impl FnMut(u64) -> Result) -> Result<Timing> {
     let mut next = 0;
-    Timing::of(options.seconds, |count| {
+    Timing::of(seconds, |count| {
         next += count;
         team.barrier()?;
         let mut elapsed = [timed(|| (next - count..next).try_for_each(&mut call))?];

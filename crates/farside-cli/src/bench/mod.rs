@@ -120,6 +120,8 @@ fn measure_all(
     let wants_pair = rows.iter().any(|(test, _)| !test.is_collective());
     let pair =
         wants_pair.then(|| Pair::form(team, leader, partner, options)).transpose()?.flatten();
+    // A hypervisor can take some tenths of a second to give busy virtual CPUs a core each.
+    collective::time(team, options.seconds.min(0.25) * 2.0, |_| Ok(team.barrier()?))?;
     for (test, len) in rows {
         report.as_deref().inspect(|report| report.begin(test, len));
         let timing = match (&pair, options.memory) {
