@@ -124,9 +124,21 @@ impl<M: Mode> Endpoint<M> {
     /// Sends a tagged message of any size, and returns once `data` is free again.
     ///
     /// A long message waits for its receive, and so does any while the receiver holds too many that nobody asked for.
-    #[inline]
+    #[inline(always)]
     pub fn send(&self, tag: u64, data: &(impl Source + ?Sized)) -> Result<()> {
-        lend::borrowed::<M, false>(&self.0.home, data.span(), |engine, data| {
+        let data = data.span();
+        if self.transport() == Transport::Shm
+            && let Some(mut engine) = self.0.home.step_in()
+            && engine.send_short(self.0.id, USER_SPACE, tag, data)
+        {
+            return Ok(());
+        }
+        self.send_any(tag, data)
+    }
+
+    #[inline(never)]
+    fn send_any(&self, tag: u64, data: Span<'_>) -> Result<()> {
+        lend::borrowed::<M, false>(&self.0.home, data, |engine, data| {
             engine.send(self.0.id, USER_SPACE, tag, data)
         })
         .map(drop)
@@ -140,7 +152,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// Receives a message from this peer into the start of `buffer`. Messages that came before the
     /// endpoint ended can still be received.
-    #[inline]
+    #[inline(always)]
     pub fn recv(&self, tag: impl Into<Tag>, buffer: &mut (impl Sink + ?Sized)) -> Result<Envelope> {
         message::recv::<M>(
             &self.0.home,

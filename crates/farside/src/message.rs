@@ -95,19 +95,21 @@ pub(crate) fn recv<M: Mode>(
     sink: SpanMut<'_>,
 ) -> Result<Envelope> {
     if pattern.label.source != PeerId::NONE.0
-        && let Some(completion) = home.enter()?.receive_directly(&pattern, sink, home.quick_looks())
+        && let Some(mut engine) = home.step_in()
+        && let Some(completion) = engine.receive_short(&pattern, sink, || home.quick_looks())
     {
         return Ok(Envelope::of(completion));
     }
-    post_and_wait::<M>(home, pattern, sink)
+    recv_any::<M>(home, pattern, sink)
 }
 
 #[inline(never)]
-fn post_and_wait<M: Mode>(
-    home: &Handle<M>,
-    pattern: Pattern,
-    sink: SpanMut<'_>,
-) -> Result<Envelope> {
+fn recv_any<M: Mode>(home: &Handle<M>, pattern: Pattern, sink: SpanMut<'_>) -> Result<Envelope> {
+    if pattern.label.source != PeerId::NONE.0
+        && let Some(completion) = home.enter()?.receive_directly(&pattern, sink)
+    {
+        return Ok(Envelope::of(completion));
+    }
     lend::borrowed::<M, true>(home, sink, |engine, sink| engine.receive(pattern, sink).map(Some))
         .map(Envelope::of)
 }

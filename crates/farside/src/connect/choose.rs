@@ -165,6 +165,9 @@ impl Agreement {
                 vec![route.path()],
                 Link::Verbs(Box::new(VerbsLink::new(socket, route))),
             ),
+            Choice::Tcp if address.ip() == local_address.ip() || address.ip().is_loopback() => {
+                (Transport::Tcp, Vec::new(), Link::Tcp(TcpLink::within_host(socket)))
+            }
             Choice::Tcp => (Transport::Tcp, Vec::new(), Link::Tcp(TcpLink::new(socket))),
         };
         Connection { link, transport, address, local_address, paths, passed_over, peer_timeout }

@@ -46,6 +46,20 @@ impl Core {
         Ok(engine)
     }
 
+    /// Enters as the owner, if that takes nothing but stepping in. With no error to carry, the
+    /// shortest operations keep all their state in registers.
+    ///
+    /// # Safety
+    /// As for [`Self::enter`], without `shared`.
+    #[inline(always)]
+    pub(crate) unsafe fn step_in(&self) -> Option<Entered<'_>> {
+        if self.hub.attention.load(Relaxed) != 0 {
+            return None;
+        }
+        // SAFETY: the caller's promise.
+        Some(Entered(ManuallyDrop::new(unsafe { self.gate.enter_if_open() }?)))
+    }
+
     /// Enters from the service thread, if nobody else is there.
     pub(crate) fn visit(&self) -> Option<Entered<'_>> {
         self.gate.visit().map(|pass| Entered(ManuallyDrop::new(pass)))

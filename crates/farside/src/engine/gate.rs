@@ -57,20 +57,31 @@ impl<T> Gate<T> {
     /// Only one thread may ever call this, and nobody may call [`Self::enter_shared`].
     #[inline(always)]
     pub(crate) unsafe fn enter_as_owner(&self) -> Result<Pass<'_, T>> {
+        // SAFETY: the caller's promise.
+        if let Some(pass) = unsafe { self.enter_if_open() } {
+            return Ok(pass);
+        }
+        self.come_back().map(|()| Pass { gate: self, held: None })
+    }
+
+    /// # Safety
+    /// As for [`Self::enter_as_owner`].
+    #[inline(always)]
+    pub(crate) unsafe fn enter_if_open(&self) -> Option<Pass<'_, T>> {
         if self.inside.load(Relaxed) {
-            return Err(reentered());
+            return None;
         }
         self.inside.store(true, Relaxed);
         compiler_fence(SeqCst);
-        if self.open.load(Acquire) != Birth::current() {
-            self.come_back()?;
-        }
-        Ok(Pass { gate: self, held: None })
+        let pass = Pass { gate: self, held: None };
+        (self.open.load(Acquire) == Birth::current()).then_some(pass)
     }
 
     #[cold]
     fn come_back(&self) -> Result<()> {
-        self.inside.store(false, Release);
+        if self.inside.load(Relaxed) {
+            return Err(reentered());
+        }
         let mut fenced = self.wait_for_mutex()?;
         self.inside.store(true, Relaxed);
         if self.may_open {

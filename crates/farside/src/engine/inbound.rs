@@ -74,7 +74,7 @@ impl Engine {
             link => matches!(link, Link::Shm(_)),
         };
         let stays = self
-            .take_pieces(id)
+            .take_pieces(id, self.slots.news)
             .map_err(|error| self.take_down(id, error))
             .is_ok_and(|more| more || is_ring);
         if !stays && let Some(peer) = self.peers.live(id) {
@@ -83,9 +83,9 @@ impl Engine {
         stays
     }
 
-    /// Handles pieces that a ring or stream holds. True if some are left.
-    pub(super) fn take_pieces(&mut self, id: PeerId) -> Result<bool> {
-        let news = self.slots.news;
+    /// Handles pieces that a ring or stream holds. True if some are left. `news` is the count
+    /// when the caller began.
+    pub(super) fn take_pieces(&mut self, id: PeerId, news: u64) -> Result<bool> {
         for _ in 0..TURN {
             let peer = &self.peers[id.index()];
             let starts_frame = peer.inbound.left == 0;
@@ -226,6 +226,7 @@ impl Engine {
         peer.liveness.heard.0 |= events.contains(Interest::IN);
         let result = match &mut peer.link {
             Link::Tcp(link) => {
+                self.speakers = [id, self.speakers[0]];
                 if events.contains(Interest::OUT) {
                     self.hub.descriptors.change(link.socket(), token::PEER + id.0, Interest::IN);
                 }
@@ -252,8 +253,9 @@ impl Engine {
 
     /// Reads a stream, and handles what came. True if pieces are left in its buffer.
     pub(super) fn read_stream(&mut self, id: PeerId) -> Result<bool> {
+        let news = self.slots.news;
         // The buffer must have room.
-        let mut more = self.peers[id.index()].hot && self.take_pieces(id)?;
+        let mut more = self.peers[id.index()].hot && self.take_pieces(id, news)?;
         for _ in 0..16 {
             let peer = &mut self.peers[id.index()];
             let (Link::Tcp(link), false) = (&mut peer.link, more) else { break };
@@ -264,9 +266,10 @@ impl Engine {
             let Some(straight) = read? else { break };
             if straight > 0 {
                 (self.busy, peer.liveness.activity) = (true, peer.liveness.activity + 1);
+                peer.liveness.heard.0 = true;
                 self.end_payload_if_whole(id);
             }
-            more = self.take_pieces(id)?;
+            more = self.take_pieces(id, news)?;
             // Between frames, another read would most often find nothing.
             if self.peers[id.index()].inbound.left == 0 {
                 break;

@@ -216,7 +216,7 @@ impl Engine {
                 Link::Tcp(_) => {
                     self.read_stream(id).inspect(|&more| self.peers[id.index()].hot |= more)
                 }
-                Link::Shm(_) => self.take_pieces(id),
+                Link::Shm(_) => self.take_pieces(id, self.slots.news),
                 _ => {
                     self.poll_adapters();
                     Ok(false)

@@ -76,6 +76,8 @@ pub(crate) struct Engine {
     unconfirmed: Vec<PeerId>,
     /// How many links are TCP streams.
     streams: usize,
+    /// The last two streams that were read.
+    speakers: [PeerId; 2],
     door: Option<Door>,
     fabric: Fabric,
     /// Room for the descriptors that one poll finds ready.
@@ -129,6 +131,7 @@ impl Engine {
             hot: Vec::new(),
             unconfirmed: Vec::new(),
             streams: 0,
+            speakers: [PeerId::NONE; 2],
             door: None,
             fabric: Fabric::default(),
             ready: Vec::new(),

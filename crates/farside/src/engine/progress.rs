@@ -18,6 +18,7 @@ impl Engine {
     #[inline]
     pub(crate) fn progress(&mut self) -> bool {
         self.waits += 1;
+        let news = self.slots.news;
         self.disarm();
         if !self.dirty.is_empty() {
             self.pump_all();
@@ -36,9 +37,10 @@ impl Engine {
         if self.fabric.is_open() {
             self.poll_adapters();
         }
-        // A system call takes as long as several messages through a ring.
-        if self.streams > 0 && (self.hot.is_empty() || self.waits.is_multiple_of(16)) {
-            self.poll_descriptors();
+        // A system call takes as long as several messages through a ring, and news should not wait for it.
+        let has_time = self.hot.is_empty() && self.slots.news == news;
+        if self.streams > 0 && (has_time || self.waits.is_multiple_of(16)) {
+            self.poll_streams();
         }
         if !self.watches.is_empty() {
             self.check_watches();
@@ -73,6 +75,16 @@ impl Engine {
             self.cool_quiet_rings();
         }
         !self.rest.armed && self.gathering == 0 && self.progress()
+    }
+
+    /// While one stream does all the talking, reading it saves asking first whether it is readable.
+    fn poll_streams(&mut self) {
+        let [last, before] = self.speakers;
+        if last == before && !self.waits.is_multiple_of(8) && self.peers.live(last).is_some() {
+            self.on_socket(last, Interest::empty());
+        } else {
+            self.poll_descriptors();
+        }
     }
 
     pub(crate) fn poll_descriptors(&mut self) {

@@ -4,7 +4,7 @@ use std::mem::replace;
 
 use super::inbound::Target;
 use super::outbound::Job;
-use super::peer::PeerId;
+use super::peer::{Peer, PeerId};
 use super::slots::{Completion, Orphan, Purpose, SlotId};
 use super::{Engine, Peers};
 use crate::error::contain_panic;
@@ -92,44 +92,61 @@ impl Engine {
         id
     }
 
-    /// Takes a whole message straight from its link, if it is next there and nothing could come
-    /// before it. An empty ring gets this many `looks`. `None` if only a posted receive can tell.
+    /// Takes a message that fits a ring's cell, as [`Self::receive_directly`] would. An empty ring
+    /// gets this many `looks`.
+    #[inline(always)]
+    pub(crate) fn receive_short(
+        &mut self,
+        pattern: &Pattern,
+        sink: SpanMut<'_>,
+        looks: impl FnOnce() -> u32,
+    ) -> Option<Completion> {
+        let (id, is_quiet) = (PeerId(pattern.label.source), self.dirty.is_empty());
+        let peer = self.first_in_line(id)?;
+        let (Link::Shm(link), true) = (&mut peer.link, peer.hot) else { return None };
+        if !link.has_piece() {
+            (is_quiet && (1..looks()).any(|_| link.has_piece())).then_some(())?;
+        }
+        let taken = link.take_short(
+            #[inline(always)]
+            |piece| take_whole(piece, pattern, sink, &mut peer.window),
+        )?;
+        Some(self.count_taken(id, taken))
+    }
+
+    /// Takes a whole message straight from its link, if it is next there. `None` if only a posted
+    /// receive can tell.
     #[inline(always)]
     pub(crate) fn receive_directly(
         &mut self,
         pattern: &Pattern,
         sink: SpanMut<'_>,
-        looks: u32,
     ) -> Option<Completion> {
         let id = PeerId(pattern.label.source);
+        self.first_in_line(id)?;
         let peer = &mut self.peers[id.index()];
-        if peer.inbound.left > 0 || !self.receives.is_empty() || !self.messages.is_empty() {
-            return None;
-        }
-        let (tag, len);
-        match &mut peer.link {
-            Link::Shm(link) if peer.hot => {
-                if !link.has_piece() {
-                    (self.dirty.is_empty() && (1..looks).any(|_| link.has_piece())).then_some(())?;
-                }
-                (tag, len) = take_whole(link.peek().ok()??, pattern, sink, &mut peer.window)?;
-                link.consume(len);
-            }
-            Link::Tcp(link) => {
-                (tag, len) = take_whole(link.peek(0)?, pattern, sink, &mut peer.window)?;
-                link.consume(len, true);
-            }
-            Link::Verbs(_) => {
-                (tag, len) = take_whole(
-                    Piece::parse(self.fabric.peek(id.0)?, 0)?,
-                    pattern,
-                    sink,
-                    &mut peer.window,
-                )?;
-                self.fabric.consume();
-            }
-            _ => return None,
-        }
+        let taken = if let Link::Verbs(_) = peer.link {
+            let piece = Piece::parse(self.fabric.peek(id.0)?, 0)?;
+            take_whole(piece, pattern, sink, &mut peer.window).inspect(|_| self.fabric.consume())?
+        } else {
+            let piece = peer.link.peek(0).ok()?.filter(|_| peer.hot)?;
+            take_whole(piece, pattern, sink, &mut peer.window)
+                .inspect(|&(_, len)| peer.link.consume(len, true))?
+        };
+        Some(self.count_taken(id, taken))
+    }
+
+    /// The peer, if no receive or message could come before a new receive and its next frame.
+    #[inline(always)]
+    fn first_in_line(&mut self, id: PeerId) -> Option<&mut Peer> {
+        let peer = &mut self.peers[id.index()];
+        (peer.inbound.left == 0 && self.receives.is_empty() && self.messages.is_empty())
+            .then_some(peer)
+    }
+
+    #[inline(always)]
+    fn count_taken(&mut self, id: PeerId, (tag, len): (u64, usize)) -> Completion {
+        let peer = &mut self.peers[id.index()];
         peer.liveness.heard = (true, true);
         peer.counters.messages_received += 1;
         peer.counters.bytes_received += len as u64;
@@ -138,7 +155,7 @@ impl Engine {
             self.send_credit(id, credit, 0);
             self.pump_all();
         }
-        Some(Completion { value: len as u64, tag, source: id.0, parcel: None })
+        Completion { value: len as u64, tag, source: id.0, parcel: None }
     }
 
     pub(crate) fn probe(&self, pattern: &Pattern) -> Result<Option<Completion>> {

@@ -1,7 +1,7 @@
 //! Sending messages: whole if they are small and there is credit, and otherwise by an offer.
 
 use super::outbound::{Job, Work};
-use super::peer::PeerId;
+use super::peer::{Peer, PeerId};
 use super::slots::{Purpose, SlotId};
 use super::{Engine, Peers, Started};
 use crate::Result;
@@ -31,6 +31,21 @@ pub(super) struct Offered {
 }
 
 impl Engine {
+    /// Sends a message that fits a ring's cell, in a stream of such. False if it did nothing.
+    #[inline(always)]
+    pub(crate) fn send_short(&mut self, id: PeerId, space: u32, tag: u64, data: Span<'_>) -> bool {
+        let peer = &mut self.peers[id.index()];
+        let header = Header::new(Kind::Eager, [tag, space.into(), 0]).carrying(data.len());
+        let may_go = peer.clear && peer.unconfirmed && peer.purse.covers(cost(data.len()));
+        let Link::Shm(link) = &mut peer.link else { return false };
+        if !(may_go && link.send_short(header, data)) {
+            return false;
+        }
+        link.alert();
+        peer.count_sent(data.len());
+        true
+    }
+
     #[inline(always)]
     pub(crate) fn send(
         &mut self,
@@ -82,14 +97,11 @@ impl Engine {
     #[inline(always)]
     fn send_at_once(&mut self, id: PeerId, header: Header, data: Span<'_>) -> bool {
         let peer = &mut self.peers[id.index()];
-        let cost = cost(data.len());
         let sent = peer.clear
-            && peer.purse.covers(cost)
+            && peer.purse.covers(cost(data.len()))
             && peer.link.send_whole(&mut self.fabric, header.carrying(data.len()), data);
         if sent {
-            peer.purse.spend(cost);
-            peer.counters.messages_sent += 1;
-            peer.counters.bytes_sent += data.len() as u64;
+            peer.count_sent(data.len());
         }
         sent
     }
@@ -184,5 +196,14 @@ impl Engine {
 
     pub(super) fn send_credit(&mut self, id: PeerId, amount: usize, flags: u8) {
         self.reply(id, Job::bare(Header::with(Kind::Credit, amount as u64).flagged(flags)));
+    }
+}
+
+impl Peer {
+    #[inline(always)]
+    fn count_sent(&mut self, len: usize) {
+        self.purse.spend(cost(len));
+        self.counters.messages_sent += 1;
+        self.counters.bytes_sent += len as u64;
     }
 }

@@ -50,6 +50,7 @@ pub(crate) struct Receives {
     /// Each receive's pattern, and its place in time.
     entries: Vec<(Pattern, u64)>,
     posted: u64,
+    removed: u64,
     from_one: Chains<Label>,
     from_any: Chains<Label>,
     masked: Chains<u32>,
@@ -58,7 +59,7 @@ pub(crate) struct Receives {
 impl Receives {
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
-        self.from_one.is_empty() && self.from_any.is_empty() && self.masked.is_empty()
+        self.posted == self.removed
     }
 
     #[inline(always)]
@@ -75,6 +76,7 @@ impl Receives {
     /// `id` must be posted.
     #[inline(always)]
     pub(crate) fn remove(&mut self, id: u32) {
+        self.removed += 1;
         let (pattern, _) = &self.entries[id as usize];
         match pattern.label.source {
             _ if !pattern.is_exact() => self.masked.remove(&pattern.label.space, id),

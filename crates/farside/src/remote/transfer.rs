@@ -189,7 +189,8 @@ impl<M: Mode> RemoteRegion<M> {
             && self.access().contains(Access::WRITE)
             && fit(&[piece], data.len(), self.len()).is_some();
         if is_allowed
-            && let Some(result) = self.home().enter()?.put_at_once(&self.lease, data, offset)
+            && let Some(mut engine) = self.home().step_in()
+            && let Some(result) = engine.put_at_once(&self.lease, data, offset)
         {
             return result;
         }

@@ -17,6 +17,7 @@ const GATHER: usize = 64 << 10;
 const LONGEST_COPIED: usize = 16 << 10;
 /// An operation that comes this long after the last write is not part of a burst.
 const PAUSE: Duration = Duration::from_micros(100);
+const MOST_UNSENT: u32 = 128 << 10;
 const SMALLEST_INPUT: usize = 8 << 10;
 const LARGEST_INPUT: usize = 128 << 10;
 
@@ -51,6 +52,15 @@ impl TcpLink {
             end: 0,
             used: false,
         }
+    }
+
+    /// For a peer on this host. There is no network to be gentle with, and pacing, as BBR does it,
+    /// only costs time. Bytes that queue unsent would fall out of the cache.
+    pub(crate) fn within_host(socket: Fd) -> Self {
+        let options = socket2::SockRef::from(&socket);
+        _ = options.set_tcp_congestion(b"reno");
+        _ = options.set_tcp_notsent_lowat(MOST_UNSENT);
+        Self::new(socket)
     }
 
     pub(crate) fn socket(&self) -> BorrowedFd<'_> {

@@ -55,6 +55,13 @@ impl<M: Mode> Home<M> {
         unsafe { self.core.enter(M::IS_SHARED) }
     }
 
+    /// For a short cut, whose caller otherwise takes the long way through [`Self::enter`].
+    #[inline(always)]
+    pub(crate) fn step_in(&self) -> Option<Entered<'_>> {
+        // SAFETY: as in `enter`.
+        if M::IS_SHARED { self.enter().ok() } else { unsafe { self.core.step_in() } }
+    }
+
     /// Closes every endpoint, for as long as that gets anywhere.
     fn say_farewell(&self) -> Result<()> {
         let mut last_busy = Instant::now();

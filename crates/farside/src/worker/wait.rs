@@ -17,7 +17,7 @@ const YIELD: Duration = Duration::from_millis(1);
 const SWITCH: Duration = Duration::from_micros(4);
 /// Reading the clock takes as long as several polls.
 const POLLS_PER_LOOK: u32 = 32;
-const QUICK_LOOKS: u32 = 256;
+const QUICK_LOOKS: u32 = 2048;
 
 /// How far one wait has come.
 pub(crate) struct Pace {

@@ -21,6 +21,7 @@ use socket::Socket;
 
 use super::{Piece, Sent, hung_up};
 use crate::Result;
+use crate::memory::reduce::prefetch_for_write;
 use crate::memory::shared::{Span, Window};
 use crate::protocol::frame::Header;
 use crate::protocol::violation;
@@ -30,7 +31,10 @@ const CELLS: usize = 256;
 const BULK: usize = 256 << 10;
 const RING_LEN: usize = Shape::<CELLS, BULK>::LEN;
 /// Long payloads go in pieces, so that both cores copy at once and the pieces stay in cache.
-const FRAGMENT: usize = 32 << 10;
+const FRAGMENT: usize = 16 << 10;
+/// After a piece, a writer claims the cell that is this far ahead, and this much of the bulk.
+const CLAIMED_CELL: u32 = 8;
+const CLAIMED_BYTES: usize = 4 << 10;
 /// Unpack requests that may await their answers, each of which may bring a descriptor.
 pub(crate) const MOST_DESCRIPTORS: usize = 32;
 
@@ -133,13 +137,39 @@ impl ShmLink {
     #[inline(always)]
     fn push(&mut self, header: Header, bytes: Span<'_>) -> bool {
         let ring = &self.outbound;
-        self.writer
-            .push(ring, header.to_words(), bytes.len(), |at| ring.span().skip(at).copy_from(bytes))
+        self.writer.push(
+            ring,
+            header.to_words(),
+            bytes.len(),
+            #[inline(always)]
+            |at| ring.span().skip(at).copy_from(bytes),
+        )
+    }
+
+    /// [`Self::send_whole`] for a payload that fits its cell, in fewer instructions.
+    #[inline(always)]
+    pub(crate) fn send_short(&mut self, header: Header, payload: Span<'_>) -> bool {
+        payload.len() <= ring::INLINE && self.send_whole(header, payload)
     }
 
     #[inline(always)]
     pub(crate) fn send_whole(&mut self, header: Header, payload: Span<'_>) -> bool {
-        payload.len() <= FRAGMENT && self.push(header, payload)
+        let is_sent = payload.len() <= FRAGMENT && self.push(header, payload);
+        if is_sent {
+            self.claim_lines(payload.len());
+        }
+        is_sent
+    }
+
+    /// Takes the lines that the next pieces will fill out of the reader's cache, so that their
+    /// stores need not wait for that.
+    #[inline(always)]
+    fn claim_lines(&self, len: usize) {
+        let claim = |at| prefetch_for_write(self.outbound.span().start().as_ptr().wrapping_add(at));
+        claim(self.writer.cell_ahead(CLAIMED_CELL));
+        if let Some(start) = self.writer.free_bulk(len) {
+            (start..start + len.min(CLAIMED_BYTES)).step_by(64).for_each(claim);
+        }
     }
 
     pub(crate) fn send(&mut self, header: Header, payload: Span<'_>, sent: &mut Sent) -> bool {
@@ -192,6 +222,17 @@ impl ShmLink {
             header: Header::from_words(cell.header),
             bytes: self.inbound.span().readable().skip(cell.offset).first(cell.len),
         }))
+    }
+
+    /// Offers `take` the next piece if it lies within its cell, and passes it if that gives something.
+    /// This is [`Self::peek`] and [`Self::consume`] for the commonest case, in fewer instructions.
+    #[inline(always)]
+    pub(crate) fn take_short<T>(&mut self, take: impl FnOnce(Piece<'_>) -> Option<T>) -> Option<T> {
+        let cell = self.reader.peek_short(&self.inbound)?;
+        let bytes = self.inbound.span().readable().get(cell.offset, cell.len)?;
+        let taken = take(Piece { header: Header::from_words(cell.header), bytes })?;
+        self.consume(0);
+        Some(taken)
     }
 
     #[inline(always)]

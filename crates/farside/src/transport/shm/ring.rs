@@ -22,7 +22,7 @@ pub(crate) trait Words {
 const CELL: usize = 64;
 const CELL_HEADER: usize = 8;
 const CELL_BYTES: usize = 40;
-const INLINE: usize = CELL - CELL_BYTES;
+pub(super) const INLINE: usize = CELL - CELL_BYTES;
 
 // Words with different writers lie two lines apart, because lines are fetched in pairs.
 /// The reader's position in cells, then in bulk bytes, as two halves of a word.
@@ -140,6 +140,22 @@ impl<const CELLS: usize, const BULK: usize> Writer<CELLS, BULK> {
         self.consumed == self.next
     }
 
+    /// Where the cell lies that is `distance` after the next.
+    #[inline(always)]
+    pub(crate) fn cell_ahead(&self, distance: u32) -> usize {
+        Shape::<CELLS, BULK>::cell(Position {
+            cells: self.next.cells.wrapping_add(distance),
+            bulk: 0,
+        })
+    }
+
+    /// Where the bytes of a next piece of `len` would lie, if they need bulk and it is free.
+    #[inline(always)]
+    pub(crate) fn free_bulk(&self, len: usize) -> Option<usize> {
+        let (offset, after) = Shape::<CELLS, BULK>::place(self.next, len);
+        (len > INLINE && self.reaches(after)).then_some(offset)
+    }
+
     /// Changes whenever the bulk area is written.
     pub(crate) fn bulk_written(&self) -> u32 {
         self.next.bulk
@@ -180,10 +196,21 @@ impl<const CELLS: usize, const BULK: usize> Reader<CELLS, BULK> {
         if len > Shape::<CELLS, BULK>::LONGEST_PIECE {
             return Err(violation("a piece longer than its ring allows"));
         }
+        Ok(Some(self.cell(ring, len)))
+    }
+
+    /// The next piece, if its bytes lie within its cell.
+    #[inline(always)]
+    pub(crate) fn peek_short(&self, ring: &impl Words) -> Option<Cell> {
+        self.stamp(ring).filter(|&len| len <= INLINE).map(|len| self.cell(ring, len))
+    }
+
+    #[inline(always)]
+    fn cell(&self, ring: &impl Words, len: usize) -> Cell {
         let cell = Shape::<CELLS, BULK>::cell(self.next);
         let header =
             std::array::from_fn(|index| ring.load(cell + CELL_HEADER + 8 * index, Relaxed));
-        Ok(Some(Cell { header, offset: Shape::<CELLS, BULK>::place(self.next, len).0, len }))
+        Cell { header, offset: Shape::<CELLS, BULK>::place(self.next, len).0, len }
     }
 
     /// Passes the piece of `len` bytes that `peek` gave. True if the writer must be knocked for.
