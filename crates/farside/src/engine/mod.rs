@@ -6,6 +6,7 @@
 mod accept;
 #[cfg(any(test, fuzzing))]
 mod by_hand;
+mod direct;
 mod entry;
 mod gate;
 pub(crate) mod hub;
