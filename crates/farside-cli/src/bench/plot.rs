@@ -51,7 +51,7 @@ fn render(rows: &[Row], svg: &mut String) -> Result<(), Box<dyn Error>> {
             .x_label_area_size(40)
             .y_label_area_size(70)
             .build_cartesian_2d(
-                span(|point| point.0, 32.0).base(2.0),
+                span(|point| point.0, 24.0).base(2.0),
                 span(|point| point.1, 1.5),
             )?;
         let label = |len: &f64| size_name(len.round() as usize);
