@@ -39,6 +39,8 @@ pub use operand::Operand;
 pub use operator::{Op, Operator};
 pub use plan::{Pending, Plan};
 pub use team::Team;
+#[cfg(any(test, fuzzing))]
+pub use {bootstrap::fuzz::bootstrap, mesh::fuzz::notice};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../../docs/collectives.md")]

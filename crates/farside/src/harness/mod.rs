@@ -19,10 +19,12 @@ use std::time::{Duration, Instant};
 pub use parsers::{address, handshake, key, settings};
 pub use rogue::{frames, ring};
 
+pub use crate::collective::{bootstrap, notice};
 use crate::connect::Connection;
 use crate::sys::Fd;
 use crate::transport::Link;
 use crate::transport::tcp::TcpLink;
+pub use crate::transport::verbs::route::fuzz::route;
 use crate::{Config, Context, Endpoint, Error, Transport, Worker};
 
 /// A worker with one endpoint, which does nothing until it is given a turn.
@@ -85,6 +87,6 @@ fn stream(room: usize) -> (Link, UnixStream) {
     (Link::Tcp(TcpLink::new(Fd::new(near))), far)
 }
 
-fn assert_fit_for_a_terminal(error: &Error) {
+pub(crate) fn assert_fit_for_a_terminal(error: &Error) {
     assert!(!error.to_string().contains(char::is_control), "{:?}", error.to_string());
 }

@@ -27,4 +27,4 @@ macro_rules! targets {
         }
     )*};
 }
-targets!(address, frames, handshake, key, ring, settings);
+targets!(address, bootstrap, frames, handshake, key, notice, ring, route, settings);

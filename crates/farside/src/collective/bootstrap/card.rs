@@ -108,7 +108,7 @@ impl Card {
         Ok(card)
     }
 
-    fn decode(r: &mut Reader) -> Option<Self> {
+    pub(super) fn decode(r: &mut Reader) -> Option<Self> {
         let set = |mask: &[u8]| {
             (0..mask.len() * 8).filter(|cpu| mask[cpu / 8] >> (cpu % 8) & 1 == 1).collect()
         };

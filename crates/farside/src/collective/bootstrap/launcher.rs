@@ -114,7 +114,7 @@ fn present(get: Variables) -> Vec<&'static Launcher> {
         .collect()
 }
 
-fn read(
+pub(super) fn read(
     get: Variables,
     mut ancestors: impl Iterator<Item = String>,
     root: Option<&str>,

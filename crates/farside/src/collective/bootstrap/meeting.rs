@@ -70,7 +70,7 @@ pub(super) fn answer<'a>(
     sockets.into_iter().for_each(|socket| _ = write_frame(socket, &frame.0));
 }
 
-fn decode(frame: &[u8]) -> Option<Result<Vec<Vec<u8>>>> {
+pub(super) fn decode(frame: &[u8]) -> Option<Result<Vec<Vec<u8>>>> {
     let mut reader = Reader(frame);
     match reader.number()? {
         0 => reader.list(|reader| Some(reader.bytes()?.to_vec())).map(Ok),

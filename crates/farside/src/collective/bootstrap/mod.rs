@@ -3,6 +3,8 @@
 mod card;
 mod door;
 mod form;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod launcher;
 mod meeting;
 

@@ -4,6 +4,8 @@
 //! `steward`, makes and takes the calls and reads the notices, so a rank that computes still answers.
 
 mod dial;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod news;
 mod notice;
 mod steward;

@@ -9,6 +9,8 @@ mod candidate;
 mod cm;
 mod conversation;
 mod events;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod negotiate;
 mod proof;
 mod rank;

@@ -1,0 +1,65 @@
+//! The fuzz target for what a verbs peer says on its TCP socket.
+
+use std::io::Write;
+use std::os::unix::net::UnixStream;
+
+use super::conversation::{Setback, Talk, agree};
+use super::{Offer, rank};
+use crate::Result;
+use crate::harness::assert_fit_for_a_terminal;
+use crate::sys::Fd;
+use crate::transport::verbs::side::{Note, Side};
+
+/// The first byte chooses what the rest is: the opening of a negotiation, or the notes that follow one.
+pub fn route(input: &[u8]) {
+    let Some((&choice, rest)) = input.split_first() else { return };
+    let rest = &rest[..rest.len().min(4096)];
+    if choice % 2 == 0 { opening(rest) } else { notes(rest) }
+}
+
+impl Talk for &[u8] {
+    fn send(&mut self, _: &[u8]) -> Result<()> {
+        Ok(())
+    }
+
+    fn recv(&mut self) -> Result<Vec<u8>> {
+        Ok(self.to_vec())
+    }
+}
+
+fn assert_is_plain(text: &str) {
+    assert!(!text.contains(char::is_control), "{text:?}");
+}
+
+fn opening(mut said: &[u8]) {
+    let offer = match agree(&mut said, Ok(((), Vec::new()))) {
+        Ok(((), bytes)) => Offer::decode(&bytes),
+        Err(Setback::Failed(why)) => return assert_is_plain(&why),
+        Err(Setback::Fatal(error)) => return assert_fit_for_a_terminal(&error),
+    };
+    let Some(Offer { candidates, lacks, .. }) = offer else { return };
+    lacks.iter().for_each(|lack| assert_is_plain(lack));
+    for candidate in &candidates {
+        assert_is_plain(&candidate.to_string());
+        assert!(candidate.max_message > 0);
+    }
+    let (clients, servers) = candidates.split_at(candidates.len() / 2);
+    for [client, server] in rank::pairs(clients, servers, Some) {
+        assert_eq!(clients[client].kind, servers[server].kind);
+        _ = farside_verbs::Path::between(&clients[client].address, &servers[server].address);
+    }
+}
+
+fn notes(said: &[u8]) {
+    let (near, mut far) = UnixStream::pair().unwrap();
+    far.write_all(said).unwrap();
+    drop(far);
+    let mut side = Side::new(Fd::new(near));
+    loop {
+        match side.receive() {
+            Ok(Some(Note::Failed(why))) => assert_is_plain(&why),
+            Ok(note) => assert!(note.is_some(), "it waits after the stream's end"),
+            Err(error) => return assert_fit_for_a_terminal(&error),
+        }
+    }
+}
