@@ -1,10 +1,14 @@
-//! Lengths that do not fit 31 and 32 bits.
+//! Lengths that do not fit 31 and 32 bits. The lab takes too long over them for CI:
+//!
+//! ```text
+//! LAB_MEMORY=12G LAB_TIMEOUT=2400 tools/lab-test -p farside --test field -- whole_over_verbs
+//! ```
 
 use std::time::Duration;
 
 use farside::{Access, Transport};
 
-use crate::support::Test;
+use crate::support::{Test, in_lab};
 
 const LENS: [usize; 2] = [(2 << 30) + 100, (4 << 30) + 1];
 const GUARD: u8 = 0xa5;
@@ -29,34 +33,38 @@ fn check_and_spoil(bytes: &mut [u8]) {
 }
 
 fn move_whole(transport: Transport) {
-    Test::on(transport).set("pool_limit", "8GiB").limit(Duration::from_secs(600)).pair(
-        |owner| {
-            let region = owner.offer_region(owner.context.region(LENS[1], Access::ALL).unwrap());
-            for len in LENS {
-                owner.hear();
-                owner.endpoint.send(1, &region.range(..len).unwrap()).unwrap();
-            }
-        },
-        |user| {
-            let (remote, mut rest) = (user.unpack(), [7; BLOCK]);
-            // Pooled memory is on huge pages, which are quicker to touch.
-            let mut bytes = user.context.buf(LENS[1] + 1).unwrap();
-            for len in LENS {
-                let bytes = &mut bytes[..=len];
-                for (number, place) in bytes.chunks_mut(BLOCK).enumerate() {
-                    place.copy_from_slice(&block(number, &mut rest)[..place.len()]);
+    Test::on(transport)
+        .set("pool_limit", "8GiB")
+        .limit(Duration::from_secs(if in_lab() { 2400 } else { 600 }))
+        .pair(
+            |owner| {
+                let region =
+                    owner.offer_region(owner.context.region(LENS[1], Access::ALL).unwrap());
+                for len in LENS {
+                    owner.hear();
+                    owner.endpoint.send(1, &region.range(..len).unwrap()).unwrap();
                 }
-                bytes[len] = GUARD;
-                remote.put(0, &bytes[..len]).and_then(|()| remote.flush()).unwrap();
-                check_and_spoil(bytes);
-                remote.get(0, &mut bytes[..len]).unwrap();
-                check_and_spoil(bytes);
-                user.tell(&[]);
-                assert_eq!(user.endpoint.recv(1, bytes).unwrap().len, len);
-                check_and_spoil(bytes);
-            }
-        },
-    );
+            },
+            |user| {
+                let (remote, mut rest) = (user.unpack(), [7; BLOCK]);
+                // Pooled memory is on huge pages, which are quicker to touch.
+                let mut bytes = user.context.buf(LENS[1] + 1).unwrap();
+                for len in LENS {
+                    let bytes = &mut bytes[..=len];
+                    for (number, place) in bytes.chunks_mut(BLOCK).enumerate() {
+                        place.copy_from_slice(&block(number, &mut rest)[..place.len()]);
+                    }
+                    bytes[len] = GUARD;
+                    remote.put(0, &bytes[..len]).and_then(|()| remote.flush()).unwrap();
+                    check_and_spoil(bytes);
+                    remote.get(0, &mut bytes[..len]).unwrap();
+                    check_and_spoil(bytes);
+                    user.tell(&[]);
+                    assert_eq!(user.endpoint.recv(1, bytes).unwrap().len, len);
+                    check_and_spoil(bytes);
+                }
+            },
+        );
 }
 
 #[test]
@@ -69,4 +77,10 @@ fn over_4_gib_are_put_got_and_sent_whole_over_shm() {
 #[ignore = "needs 9 GiB"]
 fn over_4_gib_are_put_got_and_sent_whole_over_tcp() {
     move_whole(Transport::Tcp);
+}
+
+#[test]
+#[ignore = "needs 9 GiB and an RDMA device"]
+fn over_4_gib_are_put_got_and_sent_whole_over_verbs() {
+    move_whole(Transport::Verbs);
 }

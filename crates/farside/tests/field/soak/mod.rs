@@ -25,6 +25,9 @@ use crate::support::{in_lab, on_two_hosts};
 const NODES: usize = 8;
 /// The nodes below this are never killed, so that a leak in them shows.
 const STEADY: usize = 3;
+/// What is watched in them, and by how much it may differ with the connections that are open.
+const GAUGES: [(&str, usize); 3] =
+    [("descriptors", 16), ("private KiB", 4 << 10), ("shared KiB", 4 << 10)];
 const NODE: &str = "FARSIDE_TEST_NODE";
 
 /// The peer timeout. Everything else is measured in it.
@@ -55,8 +58,8 @@ fn over_verbs_with_packet_loss() {
 struct Node {
     rank: usize,
     child: Child,
-    /// Descriptors and resident KiB, over time.
-    samples: Vec<[usize; 2]>,
+    /// The [`GAUGES`] over time.
+    samples: Vec<[usize; GAUGES.len()]>,
 }
 
 impl Node {
@@ -77,10 +80,10 @@ impl Node {
     fn sample(&mut self) {
         assert_eq!(self.child.try_wait().unwrap(), None, "node {} has failed", self.rank);
         let pid = self.child.id();
-        self.samples.push([descriptors(pid), status(pid, "RssAnon") + status(pid, "RssShmem")]);
+        self.samples.push([descriptors(pid), status(pid, "RssAnon"), status(pid, "RssShmem")]);
     }
 
-    /// Compares the medians of the run's second quarter and of its last.
+    /// Prints the median of each quarter of the run, and compares the last with the second.
     fn assert_flat(&self) {
         let median = |quarter: usize, gauge: usize| {
             let part = &self.samples[quarter * self.samples.len() / 4..][..self.samples.len() / 4];
@@ -88,9 +91,9 @@ impl Node {
             values.sort();
             values[values.len() / 2]
         };
-        for (gauge, (name, slack)) in [("descriptors", 16), ("KiB", 8 << 10)].iter().enumerate() {
-            let (early, late) = (median(1, gauge), median(3, gauge));
-            println!("node {}: {early} {name} early, {late} late", self.rank);
+        for (gauge, (name, slack)) in GAUGES.iter().enumerate() {
+            let medians @ [_, early, _, late] = [0, 1, 2, 3].map(|quarter| median(quarter, gauge));
+            println!("node {}: {medians:?} {name}", self.rank);
             assert!(late <= early + slack, "it grows");
         }
     }

@@ -77,6 +77,10 @@ fn serve(context: &Context, rank: usize) {
     let worker = context.worker().unwrap();
     let region = context.region_builder(Access::ALL).revocable(rank % 2 == 1).build(NODES * SLOT);
     let (region, listener) = (region.unwrap(), worker.listen(address(rank)).unwrap());
+    // Or its pages would appear one by one, and look like growth.
+    for start in (0..region.len()).step_by(4096) {
+        region.write(start, &[0u8]).unwrap();
+    }
     worker.on_message(ECHO, echo).unwrap();
     let (mut clients, mut next) = ([const { None::<Endpoint> }; NODES], listener.start_incoming());
     loop {
