@@ -16,7 +16,8 @@ use rustix::thread::futex;
 
 use super::schedule::INLINE;
 use super::tuning::*;
-use crate::memory::reduce::prefetch_for_write;
+use crate::memory::bulk::prefetch_for_write;
+use crate::memory::courier::Courier;
 use crate::memory::shared::SpanMut;
 
 /// Two cache lines, since CPUs fetch them in pairs.
@@ -35,6 +36,8 @@ pub(super) struct Board {
     /// Every member is known to have finished reading the rounds before this one.
     floor: u64,
     spins: u32,
+    /// For copies into the member's own slots.
+    pub courier: Courier,
     _mapping: Box<dyn Send>,
 }
 
@@ -84,6 +87,7 @@ impl Board {
             round: 0,
             floor: 0,
             spins,
+            courier: Courier::default(),
             _mapping: mapping,
         }
     }
@@ -155,7 +159,7 @@ impl Board {
     #[inline(always)]
     pub fn prefetch_next(&self, len: usize) {
         prefetch_for_write(self.flag(self.me, self.round + 1).as_ptr().cast());
-        if len > INLINE {
+        if len > INLINE && self.courier.wants_lines(len) {
             let body = self.slot(self.me, self.round + 1, false).start().as_ptr();
             (0..len.min(PREFETCH))
                 .step_by(64)

@@ -1,7 +1,7 @@
 //! The short cut for small blocking calls on one host: one round of the board, with no schedule.
 //!
 //! It is inlined into each typed call, where the kind, type and operator are constants. While
-//! ranks keep pace it makes no allocation, system call or clock reading, and a call of up to 56
+//! ranks keep pace it makes no allocation or system call, and a call of up to 56
 //! bytes costs one cache line handed over. It writes and reads just what `algorithm::slots` would,
 //! so other ranks may make the same call in any form.
 
@@ -15,7 +15,7 @@ use super::shape::Kind;
 use super::state::Facts;
 use super::tuning::{DIRECT, reduces_flat};
 use crate::Result;
-use crate::memory::shared::{Span, SpanMut};
+use crate::memory::shared::Span;
 
 /// The bytes of a block, if the call is valid and one that the short cut takes.
 #[inline(always)]
@@ -64,7 +64,7 @@ impl Round<'_> {
         let block = |member: usize| output.skip(member * len).first(len);
         match recipe.kind {
             Kind::Broadcast if me == recipe.root => {
-                self.post(len, |slot| slot.copy_from(input))?;
+                self.post(&[input])?;
                 if !in_place {
                     output.copy_from(input);
                 }
@@ -75,7 +75,7 @@ impl Round<'_> {
                 output.copy_from(self.slot(recipe.root, len));
             }
             Kind::Allreduce => {
-                self.post(len, |slot| slot.copy_from(input))?;
+                self.post(&[input])?;
                 let kernel =
                     recipe.element.zip(recipe.op()).map(|(element, op)| kernel_for(element, op));
                 self.expect_all()?;
@@ -92,7 +92,7 @@ impl Round<'_> {
             }
             Kind::Allgather => {
                 let input = if in_place { block(me).readable() } else { input };
-                self.post(len, |slot| slot.copy_from(input))?;
+                self.post(&[input])?;
                 if !in_place {
                     block(me).copy_from(input);
                 }
@@ -103,10 +103,7 @@ impl Round<'_> {
             }
             Kind::Alltoall => {
                 let posted = len * (members - 1);
-                self.post(posted, |slot| {
-                    slot.copy_from(input.first(me * len));
-                    slot.skip(me * len).copy_from(input.skip((me + 1) * len));
-                })?;
+                self.post(&[input.first(me * len), input.skip((me + 1) * len)])?;
                 if !in_place {
                     block(me).copy_from(input.skip(me * len));
                 }
@@ -118,7 +115,7 @@ impl Round<'_> {
                 }
             }
             _ => {
-                self.post(0, |_| ())?;
+                self.post(&[])?;
                 self.expect_all()?;
             }
         }
@@ -139,10 +136,15 @@ impl Round<'_> {
     }
 
     #[inline(always)]
-    fn post(&mut self, len: usize, fill: impl FnOnce(SpanMut<'_>)) -> Result<()> {
+    fn post(&mut self, parts: &[Span<'_>]) -> Result<()> {
+        let len = parts.iter().map(|part| part.len()).sum();
         let (round, inline) = (self.board.round, len <= INLINE);
         self.wait(Awaited::Room { round, inline })?;
-        fill(self.board.slot(self.board.me, round, inline));
+        let mut rest = self.board.slot(self.board.me, round, inline);
+        for &part in parts.iter().filter(|part| !part.is_empty()) {
+            self.board.courier.copy(rest, part);
+            rest = rest.skip(part.len());
+        }
         self.board.publish(round, self.digest);
         self.board.prefetch_next(len);
         Ok(())

@@ -8,6 +8,7 @@ use super::receive::Waiting;
 use super::slots::{SlotId, Slots};
 use super::{Engine, Peers, token};
 use crate::Result;
+use crate::memory::bulk;
 use crate::memory::grant::Grant;
 use crate::memory::shared::{Span, SpanMut};
 use crate::protocol::frame::{Header, Kind, MOST_AWAITED, MOST_OFFERS, Refusal, WHOLE, flag};
@@ -18,11 +19,14 @@ use crate::transport::{Link, Piece};
 
 /// Pieces taken from one link before the others get their turn.
 const TURN: usize = 256;
+/// A payload of this length would not stay in the caches, so it is written around them.
+const HUGE: usize = 8 << 20;
 
 /// The payload that is arriving.
 #[derive(Default)]
 pub(super) struct Inbound {
     pub(super) left: usize,
+    is_huge: bool,
     target: Target,
 }
 
@@ -188,7 +192,7 @@ impl Engine {
         target: Target,
         bytes: Span<'_>,
     ) -> Result<()> {
-        self.peers[id.index()].inbound = Inbound { left: len, target };
+        self.peers[id.index()].inbound = Inbound { left: len, is_huge: len >= HUGE, target };
         self.continue_payload(id, bytes)
     }
 
@@ -200,7 +204,11 @@ impl Engine {
         if let Target::Message(message) = &mut inbound.target {
             message.append(bytes);
         }
-        inbound.fill(&mut self.slots, |place| (bytes.len(), place.copy_from(bytes)));
+        let is_huge = inbound.is_huge;
+        let copy = |place: SpanMut<'_>| {
+            if is_huge { bulk::stream(place, bytes) } else { place.copy_from(bytes) }
+        };
+        inbound.fill(&mut self.slots, |place| (bytes.len(), copy(place)));
         self.end_payload_if_whole(id);
         Ok(())
     }

@@ -31,7 +31,7 @@ pub fn frames(input: &[u8]) {
 /// The peer writes to a pair of rings, in order or all over them.
 pub fn ring(input: &[u8]) {
     let (link, other) = ShmLink::pair();
-    run(Link::Shm(link), Rogue::Ring(other), input);
+    run(Link::Shm(link), Rogue::Ring(other.into()), input);
 }
 
 fn run(link: Link, mut rogue: Rogue, input: &[u8]) {
@@ -97,7 +97,7 @@ impl Script<'_> {
 
 enum Rogue {
     Stream(UnixStream),
-    Ring(ShmLink),
+    Ring(Box<ShmLink>),
 }
 
 impl Rogue {

@@ -4,6 +4,8 @@ pub(crate) mod access;
 pub(crate) mod atomic;
 pub(crate) mod backing;
 pub(crate) mod buf;
+pub(crate) mod bulk;
+pub(crate) mod courier;
 mod executor;
 pub(crate) mod grant;
 pub(crate) mod key;

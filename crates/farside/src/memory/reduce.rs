@@ -6,6 +6,7 @@
 use std::hint::black_box;
 use std::sync::atomic::{Ordering, compiler_fence};
 
+use super::bulk::{fence_streams, stream_unfenced};
 use super::shared::{Span, SpanMut};
 use crate::Plain;
 
@@ -144,62 +145,4 @@ pub(crate) fn map<T: Plain>(numbers: SpanMut<'_>, function: impl Fn(T) -> T) {
         // SAFETY: the element lies in the span, and any bytes are a valid `T`.
         unsafe { start.add(at).write_unaligned(function(start.add(at).read_unaligned())) }
     }
-}
-
-/// Copies around the caches, which saves reading lines that are only going to be overwritten.
-pub(crate) fn stream(to: SpanMut<'_>, from: Span<'_>) {
-    stream_unfenced(to, from);
-    fence_streams();
-}
-
-fn stream_unfenced(to: SpanMut<'_>, from: Span<'_>) {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        let to = to.first(from.len());
-        let start = (to.start().addr().get().wrapping_neg() % 64).min(to.len());
-        let end = start + (to.len() - start) / 64 * 64;
-        to.first(start).copy_from(from);
-        // SAFETY: the CPU has AVX2. Both spans hold `start..end`, which in `to` is whole cache lines.
-        unsafe {
-            stream_lines(
-                to.skip(start).start().as_ptr(),
-                from.skip(start).start().as_ptr(),
-                end - start,
-            )
-        };
-        return to.skip(end).copy_from(from.skip(end));
-    }
-    to.copy_from(from);
-}
-
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-#[inline(never)]
-unsafe fn stream_lines(to: *mut u8, from: *const u8, len: usize) {
-    use std::arch::x86_64::{_mm256_loadu_si256, _mm256_stream_si256};
-    for at in (0..len / 32).map(|index| index * 32) {
-        // SAFETY: the caller gives `len` valid bytes at both, and `to` is aligned.
-        unsafe { _mm256_stream_si256(to.add(at).cast(), _mm256_loadu_si256(from.add(at).cast())) }
-    }
-}
-
-/// Orders streamed stores before whatever follows.
-fn fence_streams() {
-    // SAFETY: every x86-64 CPU has the instruction, and it touches no memory.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_sfence();
-    }
-}
-
-/// Asks for the cache line at `address`, ready to be written. Only a hint: it cannot fault.
-#[inline(always)]
-pub(crate) fn prefetch_for_write(address: *const u8) {
-    // SAFETY: a prefetch changes nothing that a program can observe.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
 }

@@ -1,4 +1,5 @@
-//! The one module that touches bytes which a peer or a device may be writing at the same time.
+//! Bytes which a peer or a device may be writing at the same time. Only this module, `bulk` and
+//! `reduce` touch them.
 //!
 //! No reference ever covers such bytes. Copies go through code that the optimiser cannot see into,
 //! so a race gives torn bytes and nothing worse. Words are read and written atomically.
@@ -11,6 +12,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use zerocopy::{FromBytes, IntoBytes};
 
+use super::bulk;
 use super::registry::Registry;
 use crate::sys::Mapping;
 
@@ -268,7 +270,11 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             store(to, head);
             return store(to.add(len - 8), tail);
         }
-        (&raw const MOVE).read_volatile()(to.cast(), from.cast(), len);
+        let start = |address| NonNull::new_unchecked(address);
+        let spans = || (Span::new(start(to), len), Span::new(start(from.cast_mut()), len));
+        if len <= bulk::SHORT || !bulk::copy(spans().0, spans().1) {
+            (&raw const MOVE).read_volatile()(to.cast(), from.cast(), len);
+        }
     }
 }
 

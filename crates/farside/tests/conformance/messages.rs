@@ -6,13 +6,14 @@ use farside::ErrorKind::Truncated;
 use farside::{Tag, Transport};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::cases::{KIB, LONG, rounds, sizes};
+use crate::cases::{KIB, LONG, MIB, rounds, sizes};
 use crate::on_every_transport;
 use crate::support::{Side, Test, assert_error, assert_same, eventually, in_lab, pattern};
 
 on_every_transport!(
     any_size_arrives_whether_or_not_its_receive_came_first,
     order_holds_for_a_tag_across_sizes,
+    a_long_stream_of_mixed_sizes_arrives_whole,
     tags_and_masks_select_the_oldest_message,
     a_message_goes_to_the_oldest_receive_that_fits,
     a_receive_takes_from_one_peer_or_any,
@@ -48,6 +49,32 @@ fn any_size_arrives_whether_or_not_its_receive_came_first(transport: Transport) 
                 data.fill(0);
                 second.wait().unwrap();
             }
+        },
+    );
+}
+
+/// Long enough for a ring to go wide, and for its writer to try both ways of copying.
+fn a_long_stream_of_mixed_sizes_arrives_whole(transport: Transport) {
+    let (lens, all) = ([8, 3000, 20 * KIB, 300 * KIB, 3 * MIB, 9 * MIB], || pattern(1, 10 * MIB));
+    let parts = || {
+        let mut random = fastrand::Rng::with_seed(5);
+        (0..rounds(120)).map(move |index| {
+            let start = random.usize(..100);
+            start..start + lens[index * 5 % 7 % 6] + random.usize(..100)
+        })
+    };
+    Test::on(transport).pair(
+        |receiver| {
+            let (all, mut buffer) = (all(), vec![0; 10 * MIB]);
+            for part in parts() {
+                let buffer = &mut buffer[part.end % 64..];
+                let len = receiver.endpoint.recv(1, buffer).unwrap().len;
+                assert_same(&buffer[..len], &all[part]);
+            }
+        },
+        |sender| {
+            let all = all();
+            parts().for_each(|part| sender.endpoint.send(1, &all[part]).unwrap());
         },
     );
 }

@@ -9,7 +9,7 @@ use rustix::process::Resource;
 
 use crate::gauges::Holdings;
 use crate::on_every_transport;
-use crate::routine::{connect_within, exercise, meet};
+use crate::routine::{connect_within, exercise, meet, receive_key};
 use crate::sandbox::{Fork, deny, isolate_network, limit, run, unshare};
 use crate::support::{Process, Test, assert_error};
 
@@ -88,8 +88,16 @@ fn a_file_size_limit_kills_nobody() {
         work(process, Transport::Tcp, Some("ulimit -f"));
     });
     shm_or_tcp().run(2, |process| {
-        limit(Resource::Fsize, 512 << 10);
-        work(process, Transport::Shm, None);
+        // Rings fit under this limit, and a larger region is served.
+        const LIMIT: usize = 5 << 20;
+        limit(Resource::Fsize, LIMIT as u64);
+        let context = process.context();
+        let (endpoint, region) = (meet(process, &context), context.region(LIMIT + 8, Access::ALL));
+        assert_eq!(endpoint.transport(), Transport::Shm);
+        endpoint.send(0, &region.as_ref().unwrap().key().to_bytes()).unwrap();
+        let remote = receive_key(&endpoint).unwrap();
+        assert_eq!((remote.as_ptr(), remote.fetch_add(LIMIT, 1u64).unwrap()), (None, 0));
+        exercise(&context, &endpoint);
     });
 }
 

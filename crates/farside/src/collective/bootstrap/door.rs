@@ -90,7 +90,11 @@ pub(super) fn admit_all(listener: Socket, launch: &Launch, config: &Config) -> R
     Err(error)
 }
 
-pub(super) fn admit(hello: Result<Vec<u8>>, launch: &Launch, ranks: &[Option<Socket>]) -> Result<usize> {
+pub(super) fn admit(
+    hello: Result<Vec<u8>>,
+    launch: &Launch,
+    ranks: &[Option<Socket>],
+) -> Result<usize> {
     let hello = hello?;
     let mut reader = Reader(&hello);
     let text = match (reader.bytes(), reader.index(), reader.index()) {

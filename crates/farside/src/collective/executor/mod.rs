@@ -17,8 +17,8 @@ use super::patience::{Patience, Stall};
 use super::schedule::{Area, Extent, Schedule, Step};
 use super::state::Facts;
 use super::tuning::{KEPT_SCRATCH, STREAMING_TILE};
+use crate::memory::bulk;
 use crate::memory::local::sealed::Write;
-use crate::memory::reduce;
 use crate::memory::shared::{Span, SpanMut};
 use crate::{Buf, Error, ErrorKind, Result};
 
@@ -129,11 +129,14 @@ impl Executor {
                         return Ok(false);
                     }
                 }
+                Step::Copy { to: to @ Extent { area: Area::Slot { .. }, .. }, from, .. } => {
+                    memory.board().courier.copy(memory.target(to), memory.source(from));
+                }
                 Step::Copy { to, from, stream: false } => {
                     memory.target(to).copy_from(memory.source(from));
                 }
                 Step::Copy { to, from, stream: true } => {
-                    reduce::stream(memory.target(to), memory.source(from));
+                    bulk::stream(memory.target(to), memory.source(from));
                 }
                 Step::Reduce { to, left, right, stream } => {
                     let (to, left, right) =

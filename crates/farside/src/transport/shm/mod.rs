@@ -8,6 +8,7 @@ mod model;
 mod pair;
 pub(crate) mod ring;
 mod socket;
+mod width;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -18,23 +19,24 @@ use rustix::io::Errno;
 pub(crate) use attach::attach;
 use ring::{Reader, Shape, Words, Writer};
 use socket::Socket;
+use width::Width;
 
 use super::{Piece, Sent, hung_up};
 use crate::Result;
-use crate::memory::reduce::prefetch_for_write;
+use crate::memory::bulk::prefetch_for_write;
+use crate::memory::courier::Courier;
 use crate::memory::shared::{Span, Window};
 use crate::protocol::frame::Header;
 use crate::protocol::violation;
 use crate::sys::{Fd, Mapping};
 
 const CELLS: usize = 256;
-const BULK: usize = 256 << 10;
+const BULK: usize = 4 << 20;
 const RING_LEN: usize = Shape::<CELLS, BULK>::LEN;
 /// Long payloads go in pieces, so that both cores copy at once and the pieces stay in cache.
 const FRAGMENT: usize = 16 << 10;
-/// After a piece, a writer claims the cell that is this far ahead, and this much of the bulk.
+/// After a piece, a writer claims the cell that is this far ahead.
 const CLAIMED_CELL: u32 = 8;
-const CLAIMED_BYTES: usize = 4 << 10;
 /// Unpack requests that may await their answers, each of which may bring a descriptor.
 pub(crate) const MOST_DESCRIPTORS: usize = 32;
 
@@ -108,6 +110,8 @@ pub(crate) struct ShmLink {
     descriptors: VecDeque<Option<Fd>>,
     /// How much bulk had been written at the last heartbeat, and when its pages were last given back.
     bulk_marks: [u32; 2],
+    width: Width,
+    courier: Courier,
 }
 
 impl ShmLink {
@@ -122,6 +126,8 @@ impl ShmLink {
             door: None,
             descriptors: VecDeque::new(),
             bulk_marks: [0; 2],
+            width: Width::default(),
+            courier: Courier::default(),
         }
     }
 
@@ -135,14 +141,15 @@ impl ShmLink {
     }
 
     #[inline(always)]
-    fn push(&mut self, header: Header, bytes: Span<'_>) -> bool {
-        let ring = &self.outbound;
+    fn push(&mut self, header: Header, bytes: Span<'_>, wide: bool) -> bool {
+        let (ring, courier) = (&self.outbound, &self.courier);
         self.writer.push(
             ring,
             header.to_words(),
             bytes.len(),
+            wide,
             #[inline(always)]
-            |at| ring.span().skip(at).copy_from(bytes),
+            |at| courier.copy(ring.span().skip(at), bytes),
         )
     }
 
@@ -154,7 +161,7 @@ impl ShmLink {
 
     #[inline(always)]
     pub(crate) fn send_whole(&mut self, header: Header, payload: Span<'_>) -> bool {
-        let is_sent = payload.len() <= FRAGMENT && self.push(header, payload);
+        let is_sent = payload.len() <= FRAGMENT && self.push(header, payload, false);
         if is_sent {
             self.claim_lines(payload.len());
         }
@@ -167,8 +174,8 @@ impl ShmLink {
     fn claim_lines(&self, len: usize) {
         let claim = |at| prefetch_for_write(self.outbound.span().start().as_ptr().wrapping_add(at));
         claim(self.writer.cell_ahead(CLAIMED_CELL));
-        if let Some(start) = self.writer.free_bulk(len) {
-            (start..start + len.min(CLAIMED_BYTES)).step_by(64).for_each(claim);
+        if let Some(start) = self.writer.free_bulk(len).filter(|_| self.courier.wants_lines(len)) {
+            (start..start + len).step_by(64).for_each(claim);
         }
     }
 
@@ -176,10 +183,11 @@ impl ShmLink {
         while *sent != Some(payload.len()) {
             let done = sent.unwrap_or(0);
             let piece = payload.skip(done).first(FRAGMENT);
-            if !self.push(header, piece) {
+            if !self.push(header, piece, self.width.is_wide()) {
                 return false;
             }
             *sent = Some(done + piece.len());
+            self.width.count(piece.len());
             self.alert();
         }
         true
@@ -298,7 +306,7 @@ impl ShmLink {
         self.bulk_marks[0] = written;
         if written == before && written != discarded && self.writer.is_drained(&self.outbound) {
             self.outbound.discard(Shape::<CELLS, BULK>::BULK_START, BULK);
-            self.bulk_marks[1] = written;
+            (self.bulk_marks[1], self.width) = (written, Width::default());
         }
     }
 }
