@@ -66,8 +66,8 @@ impl Board {
     /// `crowded` says that ranks outnumber cores, so that spinning only keeps the awaited one off its core.
     ///
     /// # Safety
-    /// `base` must start `Self::len(members)` bytes that are aligned to a page, were zero when the
-    /// first member came, and stay mapped while `mapping` lives. `me` must be below `members`.
+    /// `base` must start `Self::len(members)` writable bytes that are aligned to a page, and stay
+    /// mapped while `mapping` lives. `me` must be below `members`.
     pub unsafe fn new(
         base: NonNull<u8>,
         mapping: Box<dyn Send>,

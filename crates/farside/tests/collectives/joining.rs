@@ -5,7 +5,7 @@ use std::net::TcpStream;
 use std::sync::{Barrier, Mutex};
 use std::time::Duration;
 
-use farside::{Config, Context, ErrorKind, Op, Team};
+use farside::{Access, Config, Context, ErrorKind, Key, Op, Team};
 
 use crate::job::{Job, Layout, Process, Ranks, free_address, job, report, team_job, variable};
 use crate::reference::check_all;
@@ -164,6 +164,32 @@ fn a_team_forms_through_the_callers_own_exchange() {
         Team::from_exchange(&context(), 0, 2, |own| Ok(vec![own.to_vec(), b"junk".to_vec()]))
             .unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Protocol);
+}
+
+#[test]
+fn an_exchange_that_swaps_the_key_of_the_shared_slots_causes_no_crash() {
+    for (start, access) in [(0, Access::READ), (4, Access::READ_WRITE)] {
+        let (store, turn, context) = (Mutex::new(vec![Vec::new(); 2]), Barrier::new(2), context());
+        let region = context.region(4 << 20, access).unwrap();
+        let (forged, swaps) = (region.grant(start.., access).unwrap().to_bytes(), Mutex::new(0));
+        let join = |rank: usize| {
+            let team = Team::from_exchange(&context, rank, 2, |own| {
+                let is_key = Key::from_bytes(own).is_ok();
+                *swaps.lock().unwrap() += usize::from(is_key);
+                store.lock().unwrap()[rank] = if is_key { &forged[..] } else { own }.to_vec();
+                turn.wait();
+                let all = store.lock().unwrap().clone();
+                turn.wait();
+                Ok(all)
+            });
+            check_all(&team.unwrap(), 9, 0..2);
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| join(1));
+            join(0);
+        });
+        assert_eq!(swaps.into_inner().unwrap(), 1);
+    }
 }
 
 #[test]

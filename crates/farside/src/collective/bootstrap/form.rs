@@ -162,9 +162,11 @@ fn form(
         }
         let Ok(key) = Key::from_bytes(&keys[leader]) else { return Ok(None) };
         let remote = mesh.endpoint(ledger.members[leader])?.unpack(&key)?;
+        // The key is only what the exchange says, and could be to any grant.
+        let is_fit = remote.len() >= len && remote.access().contains(Access::READ_WRITE);
         Ok(remote
             .as_ptr()
-            .filter(|_| remote.len() >= len)
+            .filter(|base| is_fit && base.addr().get().is_multiple_of(4096))
             .map(|base| (base, Box::new(remote) as Box<dyn Send>)))
     };
     let (mapping, mapped) = publish(exchange, attach(), |mapping| vec![mapping.is_some().into()])?;
@@ -175,8 +177,8 @@ fn form(
     );
 
     let (me, members) = (topology.places[rank].1, topology.neighbours(rank).len());
-    // SAFETY: the region is new, mapped whole from a page boundary for as long as its handle lives,
-    // and was sized for at least this many members.
+    // SAFETY: the memory is writable, starts a page, stays mapped for as long as its handle lives,
+    // and is long enough for this many members.
     let board = mapping
         .filter(|_| members > 1)
         .map(|(base, handle)| unsafe { Board::new(base, handle, me, members, crowded) });
