@@ -146,7 +146,13 @@ impl<B> std::error::Error for Failed<B> {}
 
 /// Runs a waker, a destructor or a log subscriber where its panic would leave others' operations half done.
 pub(crate) fn contain_panic(work: impl FnOnce()) {
-    _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+    caught(work);
+}
+
+/// `None` if `work` panics. The payload is leaked, since dropping it could panic again.
+#[inline]
+pub(crate) fn caught<T>(work: impl FnOnce() -> T) -> Option<T> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)).map_err(std::mem::forget).ok()
 }
 
 /// Makes bytes from a peer fit for a terminal or a log: bounded, with control characters escaped.

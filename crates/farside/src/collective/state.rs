@@ -20,6 +20,7 @@ use super::shape::{Kind, Shape, Topology};
 use super::signature::Signature;
 use super::ticket::Ticket;
 use super::tuning::{CACHED_SCHEDULES, CACHED_STEPS, NAP};
+use crate::error::contain_panic;
 use crate::memory::shared::{Span, SpanMut};
 use crate::sys::{Birth, lock};
 use crate::{Error, Result};
@@ -278,8 +279,9 @@ impl State {
             let leftovers = ticket.end(outcome.map(drop));
             // A user's waker or destructor may call the team.
             drop(lane);
-            leftovers.dispose();
-            drop(task);
+            // If it panics, later calls must still be advanced.
+            contain_panic(|| leftovers.dispose());
+            contain_panic(|| drop(task));
             lane = self.lane();
         }
         if lane.is_neglected() {

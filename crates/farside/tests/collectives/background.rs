@@ -90,6 +90,31 @@ fn a_pending_collective_is_a_future() {
     job.run(2);
 }
 
+#[test]
+fn a_waker_that_panics_stops_no_later_collective() {
+    struct Panicking;
+    impl Wake for Panicking {
+        fn wake(self: Arc<Self>) {
+            panic!("as the test wants");
+        }
+    }
+    let job = team_job(|team| {
+        // Rank 1 starts only once rank 0's waker is in place.
+        let other = team.endpoint(1 - team.rank()).unwrap();
+        if team.rank() == 1 {
+            other.recv(0, &mut [0u8; 0]).unwrap();
+        }
+        let mut future = pin!(team.start_in_place(&Collective::barrier(), ()));
+        if team.rank() == 0 {
+            let waker = Arc::new(Panicking).into();
+            assert!(future.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+            other.send(0, &[0u8; 0]).unwrap();
+        }
+        sleep_until_all_is_done(&team);
+    });
+    job.run(2);
+}
+
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
 
 struct Counting;

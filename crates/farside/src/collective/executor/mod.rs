@@ -3,7 +3,6 @@
 
 mod transfers;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use transfers::{Direction, Transfers};
@@ -17,6 +16,7 @@ use super::patience::{Patience, Stall};
 use super::schedule::{Area, Extent, Schedule, Step};
 use super::state::Facts;
 use super::tuning::{KEPT_SCRATCH, STREAMING_TILE};
+use crate::error::caught;
 use crate::memory::bulk;
 use crate::memory::local::sealed::Write;
 use crate::memory::shared::{Span, SpanMut};
@@ -63,6 +63,8 @@ impl Executor {
     /// False if patience ran out, and then the same task must come next. Otherwise the call has
     /// ended, and nothing uses its buffers any more. It does not unwind.
     pub fn advance(&mut self, facts: &Facts, task: &Task, patience: Patience) -> Result<bool> {
+        // A user's operator, handlers and wakers run inside a call. If one panics, unwinding
+        // further would free buffers that transfers are still using.
         let outcome = caught(|| self.take_steps(facts, task, patience));
         let outcome = match outcome.unwrap_or_else(|| Err(panicked(facts))) {
             Ok(false) => return Ok(false),
@@ -179,13 +181,6 @@ impl Executor {
         }
         Ok(true)
     }
-}
-
-/// A user's operator, handlers and wakers run inside a call. If one panics, unwinding further
-/// would free buffers that transfers are still using. Dropping the payload could panic again.
-#[inline]
-fn caught<T>(work: impl FnOnce() -> T) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(std::mem::forget).ok()
 }
 
 #[cold]

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use super::{Private, Task, caught};
+use super::{Private, Task};
 use crate::collective::ledger::mismatch;
 use crate::collective::mesh::DATA_SPACE;
 use crate::collective::patience::{Patience, Stall};
@@ -15,6 +15,7 @@ use crate::collective::state::Facts;
 use crate::collective::tuning::NAP;
 use crate::engine::Engine;
 use crate::engine::slots::SlotId;
+use crate::error::caught;
 use crate::lend::without_unwinding;
 use crate::worker::wait::{Pace, poll_until};
 use crate::{Endpoint, Error, ErrorKind, Result, Shared, Tag};
