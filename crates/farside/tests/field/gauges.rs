@@ -18,6 +18,13 @@ pub fn descriptors(pid: impl Display) -> usize {
     fs::read_dir(format!("/proc/{pid}/fd")).unwrap().count()
 }
 
+/// The bytes of this process's heap that are in use, without what the allocator merely keeps.
+pub fn allocated() -> usize {
+    // SAFETY: the call only reads the allocator's counts.
+    let heap = unsafe { libc::mallinfo2() };
+    heap.uordblks + heap.hblkhd
+}
+
 /// What must return to where it began.
 #[derive(Debug)]
 pub struct Holdings {

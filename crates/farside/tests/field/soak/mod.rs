@@ -10,7 +10,7 @@
 mod node;
 
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
@@ -26,8 +26,12 @@ const NODES: usize = 8;
 /// The nodes below this are never killed, so that a leak in them shows.
 const STEADY: usize = 3;
 /// What is watched in them, and by how much it may differ with the connections that are open.
-const GAUGES: [(&str, usize); 3] =
-    [("descriptors", 16), ("private KiB", 4 << 10), ("shared KiB", 4 << 10)];
+const GAUGES: [(&str, usize); 4] = [
+    ("descriptors", 16),
+    ("private KiB", 4 << 10),
+    ("shared KiB", 4 << 10),
+    ("allocated KiB", 2 << 10),
+];
 const NODE: &str = "FARSIDE_TEST_NODE";
 
 /// The peer timeout. Everything else is measured in it.
@@ -58,6 +62,8 @@ fn over_verbs_with_packet_loss() {
 struct Node {
     rank: usize,
     child: Child,
+    /// Where it writes its counts, and then what it has allocated.
+    report: PathBuf,
     /// The [`GAUGES`] over time.
     samples: Vec<[usize; GAUGES.len()]>,
 }
@@ -70,7 +76,7 @@ impl Node {
         let die_with_parent = || Ok(os::set_parent_process_death_signal(Some(Signal::KILL))?);
         // SAFETY: the closure makes one system call, and allocates nothing.
         let child = unsafe { command.pre_exec(die_with_parent) }.spawn().unwrap();
-        Self { rank, child, samples: Vec::new() }
+        Self { rank, report: folder.join(child.id().to_string()), child, samples: Vec::new() }
     }
 
     fn signal(&self, signal: Signal) {
@@ -80,7 +86,12 @@ impl Node {
     fn sample(&mut self) {
         assert_eq!(self.child.try_wait().unwrap(), None, "node {} has failed", self.rank);
         let pid = self.child.id();
-        self.samples.push([descriptors(pid), status(pid, "RssAnon"), status(pid, "RssShmem")]);
+        // The report is empty while it is being rewritten.
+        let report = fs::read_to_string(&self.report).unwrap_or_default();
+        if let Some(allocated) = report.split_whitespace().nth(node::COUNTED.len()) {
+            let (private, shared) = (status(pid, "RssAnon"), status(pid, "RssShmem"));
+            self.samples.push([descriptors(pid), private, shared, allocated.parse().unwrap()]);
+        }
     }
 
     /// Prints the median of each quarter of the run, and compares the last with the second.

@@ -14,6 +14,7 @@ use farside::{
 use fastrand::Rng;
 
 use super::{NODE, NODES, pace};
+use crate::gauges::allocated;
 use crate::support::{assert_same, in_lab, pattern};
 
 pub const COUNTED: [&str; 5] =
@@ -57,7 +58,8 @@ pub fn play_if_asked() {
             assert!(*looks < 4 * 10, "node {rank} hangs");
         }
         let counts = COUNTS.each_ref().map(|count| count.load(Relaxed).to_string());
-        fs::write(format!("{folder}/{}", std::process::id()), counts.join(" ")).unwrap();
+        let report = format!("{} {}", counts.join(" "), allocated() >> 10);
+        fs::write(format!("{folder}/{}", std::process::id()), report).unwrap();
     }
 }
 
