@@ -2,6 +2,8 @@
 
 #include "stand_in.h"
 
+#include <unistd.h>
+
 struct registration {
     struct ibv_mr mr;
     uint64_t address;
@@ -30,8 +32,9 @@ int ibv_dealloc_pd(struct ibv_pd *pd) {
 }
 
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *pd, void *start, size_t length, uint64_t address, unsigned access) {
-    LOCKED;
     const struct model *model = context_of(pd->context)->model;
+    if (model->slow && length >= 64 << 20) sleep(3);
+    LOCKED;
     if (!length || length > limits_of(model).max_mr_size || (address ^ (uintptr_t)start) % 4096) return REFUSE(EINVAL);
     if (access & REMOTE_CHANGE && !(access & IBV_ACCESS_LOCAL_WRITE)) return REFUSE(EINVAL);
     if (access & IBV_ACCESS_REMOTE_ATOMIC && model->no_atomics) return REFUSE(EOPNOTSUPP);

@@ -29,7 +29,7 @@ enum { MAX_PIECES = 4, MAX_INLINE = 220, MAX_DEPTH = 16, GID_SLOTS = 16 };
 // What sets a device apart. Zero stands for an ordinary RoCE adapter's value.
 struct model {
     struct ibv_device device;
-    bool infiniband, first_port_down, no_atomics, no_srq, doomed, small, late, future;
+    bool infiniband, first_port_down, no_atomics, no_srq, doomed, small, late, slow, future;
     int open_error;
 };
 

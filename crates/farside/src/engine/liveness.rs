@@ -11,7 +11,7 @@ use crate::transport::Link;
 use crate::{Error, ErrorKind};
 
 pub(super) struct Heart {
-    period: Duration,
+    pub(super) period: Duration,
     /// `None` while there are no peers.
     last: Option<Instant>,
 }

@@ -17,6 +17,7 @@ mod liveness;
 mod one_sided;
 mod outbound;
 pub(crate) mod peer;
+mod pinning;
 mod progress;
 mod receive;
 mod requests;

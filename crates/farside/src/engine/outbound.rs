@@ -97,6 +97,9 @@ impl Engine {
 
     /// Queues one more part of a slot's operation.
     pub(super) fn request(&mut self, id: PeerId, slot: SlotId, job: Job) {
+        if let Job::Native(native) = &job {
+            self.pin_ahead(id, native.local());
+        }
         let Some(peer) = self.peers.live(id) else { return };
         if let Some(slot) = self.slots.pending(slot) {
             slot.parts += 1;

@@ -108,6 +108,12 @@ impl Engine {
 
     #[inline(never)]
     fn hold(&mut self, id: PeerId, mut message: Held) -> Started {
+        // The receiver reads such a message for itself.
+        if message.data.len() > self.peers[id.index()].link.longest_eager()
+            && message.data.registry().is_some_and(|registry| registry.is_readable)
+        {
+            self.pin_ahead(id, message.data);
+        }
         let peer = &mut self.peers[id.index()];
         peer.check()?;
         let slot = self.slots.begin(id, Purpose::Plain);

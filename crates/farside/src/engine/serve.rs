@@ -148,15 +148,23 @@ impl Engine {
             ));
         }
         let handle = peer.holds.vacant_key() as u64;
-        let hold = Hold::new(grant.clone(), self.hub.clone(), (id.0, handle))
-            .ok_or((Refusal::Stale, String::new()))?;
-        let mut terms = grant.terms(handle);
-        match &peer.link {
-            Link::Shm(link) => grant.offer_mapping(&mut terms, |fd| link.send_descriptor(fd)),
-            Link::Verbs(link) => grant
-                .offer_registration(&mut terms, link.adapter(), link.peer_has_atomics())
-                .map_err(explain)?,
-            Link::Tcp(_) | Link::Down => {}
+        let route = match &peer.link {
+            Link::Verbs(link) => Some((link.adapter().clone(), link.peer_has_atomics())),
+            _ => None,
+        };
+        let hub = self.hub.clone();
+        let (hold, mut terms) = self.while_pinning(grant.len, || {
+            let hold = Hold::new(grant.clone(), hub.clone(), (id.0, handle))
+                .ok_or((Refusal::Stale, String::new()))?;
+            let mut terms = grant.terms(handle);
+            if let Some((adapter, has_atomics)) = &route {
+                grant.offer_registration(&mut terms, adapter, *has_atomics).map_err(explain)?;
+            }
+            Ok((hold, terms))
+        })?;
+        let peer = &mut self.peers[id.index()];
+        if let Link::Shm(link) = &peer.link {
+            grant.offer_mapping(&mut terms, |fd| link.send_descriptor(fd));
         }
         peer.holds.insert(hold);
         Ok(terms)

@@ -46,6 +46,16 @@ impl Registry {
         self.bytes.registered(Some(self))
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.bytes.len()
+    }
+
+    /// Whether [`Self::on`] would have to ask the adapter.
+    pub(crate) fn would_register(&self, adapter: &Arc<Adapter>) -> bool {
+        let mut entries = std::iter::successors(self.first.get(), |entry| entry.next.get());
+        self.respite.load(Relaxed) == 0 && !entries.any(|it| Arc::ptr_eq(&it.adapter, adapter))
+    }
+
     /// `None` if the memory cannot be registered, and must be copied through memory that is.
     #[inline]
     pub(crate) fn on(&self, adapter: &Arc<Adapter>) -> Option<&Registration> {

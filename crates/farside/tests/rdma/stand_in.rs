@@ -40,6 +40,25 @@ fn small_limits_are_kept() {
 
 #[test]
 #[ignore = "needs tools/stand-in"]
+fn a_registration_that_outlasts_the_peer_timeout_loses_no_peer() {
+    const LEN: usize = 64 << 20;
+    let settings = [("devices", "slow0"), ("peer_timeout", "2s"), ("transports", "verbs,tcp")];
+    let (client, server) = pair(&settings);
+    let over_tcp = context(&[("peer_timeout", "2s"), ("transports", "tcp")]).worker().unwrap();
+    let listener = server.worker.listen("127.0.0.1:0").unwrap();
+    let calling = over_tcp.start_connect(listener.local_addr(), &[]);
+    let (_accepted, bystander) = (listener.accept().unwrap(), calling.wait().unwrap());
+
+    let (region, remote) = share(&client, &server, LEN);
+    let data = client.context.register(vec![7u8; LEN]);
+    remote.put(0, &data).and_then(|()| remote.flush()).unwrap();
+    assert_eq!(region.load(LEN - 8).unwrap(), 0x0707_0707_0707_0707);
+    assert_eq!(client.peer.transport(), Transport::Verbs);
+    client.peer.check().and(server.peer.check()).and(bystander.check()).unwrap();
+}
+
+#[test]
+#[ignore = "needs tools/stand-in"]
 fn work_that_runs_late_and_out_of_order_does_no_harm() {
     work_out("late0");
 }

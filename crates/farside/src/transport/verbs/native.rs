@@ -56,6 +56,11 @@ impl Native {
         Self::Transfer(Transfer { local, sink: None, remote, may_register: true })
     }
 
+    /// The buffer of a put or a get.
+    pub(crate) fn local(&self) -> Span<'static> {
+        if let Self::Transfer(transfer) = self { transfer.local } else { Span::EMPTY }
+    }
+
     pub(crate) fn read(sink: SpanMut<'static>, remote: Remote) -> Self {
         Self::Transfer(Transfer {
             local: sink.readable(),
