@@ -1,14 +1,11 @@
-//! Lengths that do not fit 31 and 32 bits. The lab takes too long over them for CI:
-//!
-//! ```text
-//! LAB_MEMORY=12G LAB_TIMEOUT=2400 tools/lab-test -p farside --test field -- whole_over_verbs
-//! ```
+//! Lengths that do not fit 31 and 32 bits. Soft-RoCE cannot register so much, so verbs runs on the stand-in.
 
 use std::time::Duration;
 
-use farside::{Access, Transport};
+use farside::{Access, Context, RemoteRegion, Transport};
 
-use crate::support::{Test, in_lab};
+use crate::routine::connect_within;
+use crate::support::Test;
 
 const LENS: [usize; 2] = [(2 << 30) + 100, (4 << 30) + 1];
 const GUARD: u8 = 0xa5;
@@ -32,39 +29,41 @@ fn check_and_spoil(bytes: &mut [u8]) {
     }
 }
 
+/// `ask` has the region's owner send its first so many bytes.
+fn put_get_and_receive(context: &Context, remote: &RemoteRegion, ask: impl Fn(usize)) {
+    // Pooled memory is on huge pages, which are quicker to touch.
+    let (mut bytes, mut rest) = (context.buf(LENS[1] + 1).unwrap(), [7; BLOCK]);
+    for len in LENS {
+        let bytes = &mut bytes[..=len];
+        for (number, place) in bytes.chunks_mut(BLOCK).enumerate() {
+            place.copy_from_slice(&block(number, &mut rest)[..place.len()]);
+        }
+        bytes[len] = GUARD;
+        remote.put(0, &bytes[..len]).and_then(|()| remote.flush()).unwrap();
+        check_and_spoil(bytes);
+        remote.get(0, &mut bytes[..len]).unwrap();
+        check_and_spoil(bytes);
+        ask(len);
+        assert_eq!(remote.endpoint().recv(1, bytes).unwrap().len, len);
+        check_and_spoil(bytes);
+    }
+}
+
+fn roomy(transport: Transport) -> Test {
+    Test::on(transport).set("pool_limit", "8GiB").limit(Duration::from_secs(600))
+}
+
 fn move_whole(transport: Transport) {
-    Test::on(transport)
-        .set("pool_limit", "8GiB")
-        .limit(Duration::from_secs(if in_lab() { 2400 } else { 600 }))
-        .pair(
-            |owner| {
-                let region =
-                    owner.offer_region(owner.context.region(LENS[1], Access::ALL).unwrap());
-                for len in LENS {
-                    owner.hear();
-                    owner.endpoint.send(1, &region.range(..len).unwrap()).unwrap();
-                }
-            },
-            |user| {
-                let (remote, mut rest) = (user.unpack(), [7; BLOCK]);
-                // Pooled memory is on huge pages, which are quicker to touch.
-                let mut bytes = user.context.buf(LENS[1] + 1).unwrap();
-                for len in LENS {
-                    let bytes = &mut bytes[..=len];
-                    for (number, place) in bytes.chunks_mut(BLOCK).enumerate() {
-                        place.copy_from_slice(&block(number, &mut rest)[..place.len()]);
-                    }
-                    bytes[len] = GUARD;
-                    remote.put(0, &bytes[..len]).and_then(|()| remote.flush()).unwrap();
-                    check_and_spoil(bytes);
-                    remote.get(0, &mut bytes[..len]).unwrap();
-                    check_and_spoil(bytes);
-                    user.tell(&[]);
-                    assert_eq!(user.endpoint.recv(1, bytes).unwrap().len, len);
-                    check_and_spoil(bytes);
-                }
-            },
-        );
+    roomy(transport).pair(
+        |owner| {
+            let region = owner.offer_region(owner.context.region(LENS[1], Access::ALL).unwrap());
+            for len in LENS {
+                owner.hear();
+                owner.endpoint.send(1, &region.range(..len).unwrap()).unwrap();
+            }
+        },
+        |user| put_get_and_receive(&user.context, &user.unpack(), |_| user.tell(&[])),
+    );
 }
 
 #[test]
@@ -80,7 +79,14 @@ fn over_4_gib_are_put_got_and_sent_whole_over_tcp() {
 }
 
 #[test]
-#[ignore = "needs 9 GiB and an RDMA device"]
-fn over_4_gib_are_put_got_and_sent_whole_over_verbs() {
-    move_whole(Transport::Verbs);
+#[ignore = "needs 9 GiB and tools/stand-in"]
+fn stand_in_over_4_gib_are_put_got_and_sent_whole() {
+    roomy(Transport::Verbs).set("devices", "roce0").run(1, |process| {
+        let context = process.context();
+        let (user, owner) = (context.worker().unwrap(), context.worker().unwrap());
+        let (near, far) = connect_within(process, &user, &owner).unwrap();
+        let region = context.region(LENS[1], Access::ALL).unwrap();
+        let send = |len| drop(far.start_send(1, region.range(..len).unwrap()));
+        put_get_and_receive(&context, &near.unpack(&region.key()).unwrap(), send);
+    });
 }

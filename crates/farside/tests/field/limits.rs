@@ -131,10 +131,10 @@ fn a_flood_from_three_senders_stays_under_the_cap(transport: Transport) {
 }
 
 #[test]
-#[ignore = "needs the stand-in's device small0"]
+#[ignore = "needs tools/stand-in"]
 fn stand_in_a_region_beyond_the_devices_limit_is_refused_and_its_parts_work() {
     const LIMIT: usize = 64 << 20;
-    Test::on(Transport::Verbs).run(1, |process| {
+    Test::on(Transport::Verbs).set("devices", "small0").run(1, |process| {
         let context = process.context();
         let (client, server) = (context.worker().unwrap(), context.worker().unwrap());
         let (near, _far) = connect_within(process, &client, &server).unwrap();
