@@ -23,8 +23,6 @@ static struct model models[] = {
     // Works on a thread of its own, some time after a post. Writes and sends overtake reads, and
     // a queue pair that fails is always in the middle of a shared receive.
     {ADAPTER("late0"), .late = true},
-    // Takes three seconds to register 64 MiB or more, as a real one does for several gigabytes.
-    {ADAPTER("slow0"), .slow = true},
     // Reports a node type, link layer, width, speed, status and event that no header has.
     {DEVICE("future0", 42, IBV_TRANSPORT_IB), .infiniband = true, .future = true},
     {DEVICE("iwarp0", IBV_NODE_RNIC, IBV_TRANSPORT_IWARP), .no_atomics = true},
@@ -33,6 +31,8 @@ static struct model models[] = {
     // Reports a fatal error, and completes nothing more, when it is given a request of 666 bytes.
     {ADAPTER("doomed0"), .doomed = true},
     {ADAPTER("denied0"), .open_error = EACCES},
+    // Takes three seconds to register 64 MiB or more, as a real one does for several gigabytes.
+    {ADAPTER("slow0"), .slow = true},
 };
 enum { MODELS = sizeof models / sizeof *models };
 
