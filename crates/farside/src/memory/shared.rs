@@ -270,9 +270,9 @@ unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
             store(to, head);
             return store(to.add(len - 8), tail);
         }
-        let start = |address| NonNull::new_unchecked(address);
-        let spans = || (Span::new(start(to), len), Span::new(start(from.cast_mut()), len));
-        if len <= bulk::SHORT || !bulk::copy(spans().0, spans().1) {
+        let target = Span::new(NonNull::new_unchecked(to), len);
+        let source = Span::new(NonNull::new_unchecked(from.cast_mut()), len);
+        if len <= bulk::SHORT || !bulk::copy(target, source) {
             (&raw const MOVE).read_volatile()(to.cast(), from.cast(), len);
         }
     }
