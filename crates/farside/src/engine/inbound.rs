@@ -234,7 +234,6 @@ impl Engine {
         peer.liveness.heard.0 |= events.contains(Interest::IN);
         let result = match &mut peer.link {
             Link::Tcp(link) => {
-                self.speakers = [id, self.speakers[0]];
                 if events.contains(Interest::OUT) {
                     self.hub.descriptors.change(link.socket(), token::PEER + id.0, Interest::IN);
                 }
@@ -272,11 +271,12 @@ impl Engine {
                 other => (0, other),
             });
             let Some(straight) = read? else { break };
+            peer.liveness.heard.0 = true;
             if straight > 0 {
                 (self.busy, peer.liveness.activity) = (true, peer.liveness.activity + 1);
-                peer.liveness.heard.0 = true;
                 self.end_payload_if_whole(id);
             }
+            self.note_speaker(id);
             more = self.take_pieces(id, news)?;
             // Between frames, another read would most often find nothing.
             if self.peers[id.index()].inbound.left == 0 {

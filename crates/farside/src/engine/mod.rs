@@ -25,6 +25,7 @@ mod send;
 mod serve;
 pub(crate) mod slots;
 mod spare;
+mod speaker;
 mod watch;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -78,8 +79,7 @@ pub(crate) struct Engine {
     unconfirmed: Vec<PeerId>,
     /// How many links are TCP streams.
     streams: usize,
-    /// The last two streams that were read.
-    speakers: [PeerId; 2],
+    speaker: speaker::Speaker,
     door: Option<Door>,
     fabric: Fabric,
     /// Room for the descriptors that one poll finds ready.
@@ -133,7 +133,7 @@ impl Engine {
             hot: Vec::new(),
             unconfirmed: Vec::new(),
             streams: 0,
-            speakers: [PeerId::NONE; 2],
+            speaker: speaker::Speaker::NONE,
             door: None,
             fabric: Fabric::default(),
             ready: Vec::new(),

@@ -77,17 +77,8 @@ impl Engine {
         !self.rest.armed && self.gathering == 0 && self.progress()
     }
 
-    /// While one stream does all the talking, reading it saves asking first whether it is readable.
-    fn poll_streams(&mut self) {
-        let [last, before] = self.speakers;
-        if last == before && !self.waits.is_multiple_of(8) && self.peers.live(last).is_some() {
-            self.on_socket(last, Interest::empty());
-        } else {
-            self.poll_descriptors();
-        }
-    }
-
     pub(crate) fn poll_descriptors(&mut self) {
+        self.read_muted_stream();
         let mut ready = take(&mut self.ready);
         self.hub.descriptors.poll(false, |token, events| ready.push((token, events)));
         self.busy |= ready.len() == Poller::BATCH;
@@ -202,6 +193,7 @@ impl Engine {
         self.pump_all();
         self.confirm_all();
         self.cool(|_| true);
+        self.unmute();
         let quiet = self.hot.is_empty()
             && self.slots.ended.is_empty()
             && self.await_room()

@@ -172,13 +172,7 @@ impl<'a> Span<'a> {
         let (fd, flags) = (socket.as_raw_fd(), libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT);
         let mut parts = [self.io_vector(), next.io_vector()];
         // SAFETY: the kernel only reads the spans, during the call.
-        count(unsafe {
-            if next.is_empty() {
-                libc::send(fd, parts[0].iov_base, self.len, flags)
-            } else {
-                libc::sendmsg(fd, &message(&mut parts), flags)
-            }
-        })
+        count(unsafe { libc::sendmsg(fd, &message(&mut parts), flags) })
     }
 }
 
@@ -202,13 +196,7 @@ impl<'a> SpanMut<'a> {
         let (fd, flags) = (socket.as_raw_fd(), libc::MSG_DONTWAIT);
         let mut parts = [self.io_vector(), next.io_vector()];
         // SAFETY: both spans are writable, and the kernel writes them only during the call.
-        count(unsafe {
-            if next.is_empty() {
-                libc::recv(fd, parts[0].iov_base, self.len, flags)
-            } else {
-                libc::recvmsg(fd, &mut message(&mut parts), flags)
-            }
-        })
+        count(unsafe { libc::recvmsg(fd, &mut message(&mut parts), flags) })
     }
 }
 

@@ -12,6 +12,7 @@ use std::io;
 use std::os::fd::BorrowedFd;
 
 pub use kind::Transport;
+use rustix::net::{RecvFlags, SendFlags};
 use shm::ShmLink;
 use tcp::TcpLink;
 pub(crate) use verbs::route::{Path, Talk};
@@ -140,6 +141,19 @@ impl Link {
             link.stop(fabric);
         }
     }
+}
+
+/// Writes what a socket takes without waiting. The system call is inlined, unlike libc's: with the
+/// kernel's mitigations, each return that follows one is mispredicted.
+#[inline(always)]
+fn send_now(socket: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usize> {
+    Ok(rustix::net::send(socket, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT)?)
+}
+
+/// As [`send_now`], for reading.
+#[inline(always)]
+fn receive_now(socket: BorrowedFd<'_>, room: &mut [u8]) -> io::Result<usize> {
+    Ok(rustix::net::recv(socket, room, RecvFlags::DONTWAIT)?.0)
 }
 
 #[cold]

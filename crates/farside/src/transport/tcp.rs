@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use zerocopy::IntoBytes;
 
-use super::{Piece, Sent, Tally, hung_up, retry};
+use super::{Piece, Sent, Tally, hung_up, receive_now, retry, send_now};
 use crate::Result;
 use crate::memory::shared::{Span, SpanMut};
 use crate::protocol::frame::{HEADER, Header, WHOLE};
@@ -125,7 +125,11 @@ impl TcpLink {
     /// Writes the gathered bytes and then `payload`. Returns how much of `payload` was taken.
     fn write(&mut self, payload: Span<'_>, tally: &mut Tally) -> Result<usize> {
         let gathered = &self.output[self.written..];
-        let taken = match Span::of(gathered).send(payload, self.socket.as_fd()) {
+        let result = match payload.len() {
+            0 => send_now(self.socket.as_fd(), gathered),
+            _ => Span::of(gathered).send(payload, self.socket.as_fd()),
+        };
+        let taken = match result {
             Ok(taken) => taken,
             Err(cause) => return retry(cause).map(|()| 0),
         };
@@ -145,11 +149,11 @@ impl TcpLink {
     pub(crate) fn read(&mut self, target: SpanMut<'_>) -> Result<Option<usize>> {
         self.make_room();
         let target = if self.start == self.end { target } else { Span::EMPTY };
-        let room = SpanMut::of_mut(&mut self.input[self.end..]);
+        let room = &mut self.input[self.end..];
         let result = match target.len() {
-            0 => room.receive(Span::EMPTY, self.socket.as_fd()),
+            0 => receive_now(self.socket.as_fd(), room),
             // What follows a long payload is most likely another, which should not land here.
-            _ => target.receive(room.first(HEADER + WHOLE), self.socket.as_fd()),
+            _ => target.receive(SpanMut::of_mut(room).first(HEADER + WHOLE), self.socket.as_fd()),
         };
         match result {
             Ok(0) => Err(hung_up()),

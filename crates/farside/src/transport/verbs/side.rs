@@ -7,10 +7,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::Result;
 use crate::error::printable;
-use crate::memory::shared::{Span, SpanMut};
 use crate::protocol::violation;
 use crate::sys::Fd;
-use crate::transport::{hung_up, retry};
+use crate::transport::{hung_up, receive_now, retry, send_now};
 
 /// A kind, and the length of what follows.
 const PREFIX: usize = 3;
@@ -65,7 +64,7 @@ impl Side {
             self.output.push(kind);
             self.output.extend((body.len() as u16).to_le_bytes().iter().chain(body));
         }
-        let taken = Span::of(&self.output).send(Span::EMPTY, self.socket.as_fd()).unwrap_or(0);
+        let taken = send_now(self.socket.as_fd(), &self.output).unwrap_or(0);
         self.output.drain(..taken);
     }
 
@@ -75,7 +74,7 @@ impl Side {
                 return Ok(Some(note));
             }
             let mut bytes = [0; 256];
-            match SpanMut::of_mut(&mut bytes).receive(Span::EMPTY, self.socket.as_fd()) {
+            match receive_now(self.socket.as_fd(), &mut bytes) {
                 Ok(0) => return Err(hung_up()),
                 Ok(count) => self.input.extend(&bytes[..count]),
                 Err(cause) => return retry(cause).map(|()| None),
