@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::futex;
 
+use super::joint::{BRIEF, Joint, Writers};
 use super::schedule::INLINE;
 use super::tuning::*;
 use crate::memory::bulk::prefetch_for_write;
@@ -22,8 +23,11 @@ use crate::memory::shared::SpanMut;
 
 /// Two cache lines, since CPUs fetch them in pairs.
 const APART: usize = 128;
+const JOINT: usize = APART;
+const COUNTS: usize = 2 * APART;
 
-/// The memory holds the bell, each member's count of rounds, each one's heads, and each one's bodies.
+/// The memory holds the bell, the joint line, each member's count of rounds, each one's heads, and
+/// each one's bodies.
 pub(super) struct Board {
     base: NonNull<u8>,
     heads: usize,
@@ -36,6 +40,7 @@ pub(super) struct Board {
     /// Every member is known to have finished reading the rounds before this one.
     floor: u64,
     spins: u32,
+    joint: Joint,
     /// For copies into the member's own slots.
     pub courier: Courier,
     _mapping: Box<dyn Send>,
@@ -55,7 +60,7 @@ pub(super) enum Awaited {
 
 impl Board {
     fn offsets(members: usize) -> (usize, usize) {
-        let heads = ((1 + members) * APART).next_multiple_of(4096);
+        let heads = (COUNTS + members * APART).next_multiple_of(4096);
         (heads, (heads + members * HEADS as usize * APART).next_multiple_of(4096))
     }
 
@@ -87,6 +92,7 @@ impl Board {
             round: 0,
             floor: 0,
             spins,
+            joint: Joint::default(),
             courier: Courier::default(),
             _mapping: mapping,
         }
@@ -103,7 +109,7 @@ impl Board {
     fn finished(&self, member: usize) -> &AtomicU64 {
         assert!(member < self.members);
         // SAFETY: as for the bell.
-        unsafe { self.base.add((1 + member) * APART).cast().as_ref() }
+        unsafe { self.base.add(COUNTS + member * APART).cast().as_ref() }
     }
 
     #[inline(always)]
@@ -112,16 +118,29 @@ impl Board {
         self.heads + (member * HEADS as usize + (round % HEADS) as usize) * APART
     }
 
+    /// Every call begins with this, and with the same `writers` on all members.
     #[inline(always)]
-    fn flag(&self, member: usize, round: u64) -> &AtomicU64 {
-        // SAFETY: as for the bell.
-        unsafe { self.base.add(self.head(member, round)).cast().as_ref() }
+    pub fn begin(&mut self, writers: Option<Writers>) {
+        self.joint.begin(writers);
     }
 
-    /// A slot's data: `INLINE` bytes beside its flag, or else a fragment.
+    #[inline(always)]
+    fn flag(&self, member: usize, round: u64) -> &AtomicU64 {
+        let offset = match self.joint.in_use {
+            true => JOINT + Joint::entry(member, round),
+            false => self.head(member, round),
+        };
+        // SAFETY: as for the bell.
+        unsafe { self.base.add(offset).cast().as_ref() }
+    }
+
+    /// A slot's data: the bytes beside its flag, or else a fragment.
     #[inline(always)]
     pub fn slot(&self, member: usize, round: u64, inline: bool) -> SpanMut<'_> {
         let (start, len) = match (self.head(member, round), inline) {
+            _ if self.joint.in_use => {
+                (JOINT + Joint::entry(member, round) + size_of::<u64>(), BRIEF)
+            }
             (head, true) => (head + 64 - INLINE, INLINE),
             _ => (
                 self.bodies
@@ -134,7 +153,10 @@ impl Board {
     }
 
     #[inline(always)]
-    pub fn publish(&self, round: u64, digest: u64) {
+    pub fn publish(&mut self, round: u64, digest: u64) {
+        if self.joint.in_use {
+            self.joint.occupy(round);
+        }
         // Pairs with the load in `is_ready`.
         self.flag(self.me, round).store(digest.wrapping_add(round), Release);
         self.ring();
@@ -148,16 +170,19 @@ impl Board {
         self.ring();
     }
 
-    /// Notes that every member has published the present call's first round, and so finished all
-    /// before it. That saves reading their counts.
+    /// Notes that every member has published a round of the present call, and so finished all the
+    /// calls before. That saves reading their counts.
     #[inline(always)]
     pub fn all_have_begun(&mut self) {
-        self.floor = self.round;
+        self.floor = self.floor.max(self.round);
     }
 
     /// Fetches the lines that a like call will write next, so that its stores need not wait for them.
     #[inline(always)]
     pub fn prefetch_next(&self, len: usize) {
+        if self.joint.in_use {
+            return;
+        }
         prefetch_for_write(self.flag(self.me, self.round + 1).as_ptr().cast());
         if len > INLINE && self.courier.wants_lines(len) {
             let body = self.slot(self.me, self.round + 1, false).start().as_ptr();
@@ -188,10 +213,22 @@ impl Board {
     pub fn is_ready(&mut self, awaited: Awaited) -> bool {
         match awaited {
             Awaited::Flag { member, round, digest } => {
-                self.flag(member, round).load(Acquire) == digest.wrapping_add(round)
+                let flag = self.flag(member, round);
+                if self.joint.in_use {
+                    // The rank's next post goes into the same line.
+                    prefetch_for_write(flag.as_ptr().cast());
+                }
+                let is_ready = flag.load(Acquire) == digest.wrapping_add(round);
+                if is_ready && self.members == 2 {
+                    self.all_have_begun();
+                }
+                is_ready
             }
             Awaited::Room { round, inline } => {
-                let needed = (round + 1).saturating_sub(if inline { HEADS } else { BODIES });
+                let needed = match self.joint.in_use {
+                    true => self.joint.needs(round),
+                    false => (round + 1).saturating_sub(if inline { HEADS } else { BODIES }),
+                };
                 self.floor >= needed || self.raise_floor() >= needed
             }
         }
@@ -216,15 +253,20 @@ impl Board {
     /// The first stage of a wait, with no system call and no clock.
     #[inline(always)]
     pub fn spin(&mut self, awaited: Awaited) -> bool {
-        let mut spins = self.spins;
-        while !self.is_ready(awaited) {
-            if spins == 0 {
-                return false;
-            }
-            spins -= 1;
+        if self.is_ready(awaited) {
+            return true;
+        }
+        if self.joint.in_use {
+            // A look takes the line from the other rank, which needs a moment to write to it.
             std::hint::spin_loop();
         }
-        true
+        for _ in 0..self.spins {
+            std::hint::spin_loop();
+            if self.is_ready(awaited) {
+                return true;
+            }
+        }
+        false
     }
 
     /// The second stage: lets other ranks have the core, for about `limit` at most.

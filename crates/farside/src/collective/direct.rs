@@ -9,6 +9,7 @@ use super::algorithm::slice_position;
 use super::arithmetic::kernel_for;
 use super::board::{Awaited, Board};
 use super::call::{Buffers, Recipe};
+use super::joint::Writers;
 use super::patience::{Patience, Stall};
 use super::schedule::INLINE;
 use super::shape::Kind;
@@ -62,6 +63,7 @@ impl Round<'_> {
         let Buffers { input, output, in_place } = buffers;
         let (me, members) = (self.board.me, self.board.members);
         let block = |member: usize| output.skip(member * len).first(len);
+        self.board.begin(Writers::of(recipe.kind, recipe.root, len, members));
         match recipe.kind {
             Kind::Broadcast if me == recipe.root => {
                 self.post(&[input])?;
@@ -80,14 +82,12 @@ impl Round<'_> {
                     recipe.element.zip(recipe.op()).map(|(element, op)| kernel_for(element, op));
                 self.expect_all()?;
                 // In place, the first two members' data has overwritten a later member's by its turn.
-                let own_input = me < 2 || !in_place;
-                let operand =
-                    |member| if member == me && own_input { input } else { self.slot(member, len) };
+                let own = (me < 2 || !in_place).then_some(input);
                 if let Some(kernel) = kernel {
-                    kernel.combine(output, operand(0), operand(1));
-                    (2..members).for_each(|member| {
-                        kernel.combine(output, output.readable(), operand(member))
-                    });
+                    kernel.combine(output, self.operand(0, own, len), self.operand(1, own, len));
+                    for member in 2..members {
+                        kernel.combine(output, output.readable(), self.operand(member, own, len));
+                    }
                 }
             }
             Kind::Allgather => {
@@ -135,6 +135,15 @@ impl Round<'_> {
         self.board.slot(member, self.board.round, len <= INLINE).first(len).readable()
     }
 
+    /// What `member` gives to a reduction. `own` saves the rank reading its own slot.
+    #[inline(always)]
+    fn operand<'a>(&'a self, member: usize, own: Option<Span<'a>>, len: usize) -> Span<'a> {
+        match own {
+            Some(own) if member == self.board.me => own,
+            _ => self.slot(member, len),
+        }
+    }
+
     #[inline(always)]
     fn post(&mut self, parts: &[Span<'_>]) -> Result<()> {
         let len = parts.iter().map(|part| part.len()).sum();
@@ -157,7 +166,9 @@ impl Round<'_> {
 
     #[inline(always)]
     fn expect_all(&mut self) -> Result<()> {
-        self.others().try_for_each(|member| self.expect(member))?;
+        for member in self.others() {
+            self.expect(member)?;
+        }
         self.board.all_have_begun();
         Ok(())
     }

@@ -14,6 +14,7 @@ mod description;
 mod direct;
 mod element;
 mod executor;
+mod joint;
 mod ledger;
 mod mesh;
 mod operand;

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::joint::Writers;
 use super::tuning::IN_FLIGHT;
 
 /// How many bytes fit in a slot's head, in the cache line of its flag.
@@ -76,6 +77,8 @@ pub(super) enum Step {
         from: Extent,
         stream: bool,
     },
+    /// The next two or three steps are copies, the first into the rank's slot, that may go on at once.
+    Weave(usize),
     Reduce {
         to: Extent,
         left: Extent,
@@ -109,6 +112,8 @@ pub(super) struct Schedule {
     pub scratch: usize,
     /// How many rounds of the board the call takes; the same for every member.
     pub rounds: u32,
+    /// Set if the call is short enough for the joint line.
+    pub writers: Option<Writers>,
     /// The ranks that it exchanges messages with.
     pub peers: Vec<usize>,
 }
@@ -300,6 +305,17 @@ impl Builder {
 
     pub fn push(&mut self, step: Step) {
         self.schedule.steps.push(step);
+    }
+
+    /// Where the next step will stand.
+    pub fn mark(&self) -> usize {
+        self.schedule.steps.len()
+    }
+
+    /// Replaces the steps since `mark`.
+    pub fn rewrite(&mut self, mark: usize, change: impl FnOnce(Vec<Step>) -> Vec<Step>) {
+        let steps = change(self.schedule.steps.split_off(mark));
+        self.schedule.steps.extend(steps);
     }
 
     pub fn finish(mut self) -> Schedule {

@@ -31,6 +31,8 @@ const FLAT_REDUCTION: usize = 32 * KIB;
 pub(super) const DIRECT: usize = 16 * KIB;
 /// While it waits, such a call fetches up to this many bytes of its next slot for writing.
 pub(super) const PREFETCH: usize = 4 * KIB;
+/// Copies of at least this length are made side by side.
+pub(super) const SHORTEST_WOVEN: usize = 8 * KIB;
 /// Results bypass the caches when the ranks of a host write more than this between them.
 pub(super) const STREAMING: usize = 8 * MIB;
 /// A streamed reduction passes through a buffer of this size.
@@ -108,7 +110,8 @@ pub(super) const NEXT_ADDRESS: Duration = Duration::from_secs(1);
 pub(super) const FORMER_TEAMS: usize = 64;
 
 /// What two builds must share for their schedules to fit together.
-pub(super) const FINGERPRINT: [usize; 16] = [
+pub(super) const FINGERPRINT: [usize; 17] = [
+    super::joint::BRIEF,
     MOST_MEMBERS,
     LARGEST_ELEMENT,
     HEADS as usize,

@@ -12,6 +12,9 @@ const HALVED: usize = 32 << 10;
 /// What one turn of a vector loop copies: two cache lines.
 #[cfg(target_arch = "x86_64")]
 const TURN: usize = 128;
+/// How far ahead woven copies ask for their sources.
+#[cfg(target_arch = "x86_64")]
+const WOVEN_PREFETCH: usize = 1 << 10;
 
 /// Copies `$turns` times a line and the one that lies `$gap` after it, `$step` further on each time.
 #[cfg(target_arch = "x86_64")]
@@ -98,6 +101,89 @@ pub(super) fn copy(to: SpanMut<'_>, from: Span<'_>) -> bool {
     shuns_rep_movsb() && copy_in_vectors::<false>(to, from)
 }
 
+/// One of several copies that are made at once.
+#[derive(Clone, Copy)]
+pub(crate) struct Strand<'a> {
+    pub to: SpanMut<'a>,
+    pub from: Span<'a>,
+    /// Whether it goes around the caches.
+    pub stream: bool,
+}
+
+/// Makes copies that lie apart a line of each at a time, so that their waits for memory overlap.
+/// False if it did nothing, on a CPU where that is not known to beat `rep movsb`.
+pub(super) fn weave<const N: usize>(strands: [Strand<'_>; N]) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    if shuns_rep_movsb() && is_x86_feature_detected!("avx2") {
+        // SAFETY: the CPU has AVX2.
+        unsafe { weave_in_vectors(strands) };
+        return true;
+    }
+    _ = strands;
+    false
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn weave_in_vectors<const N: usize>(strands: [Strand<'_>; N]) {
+    use std::arch::asm;
+    use std::arch::x86_64::{__m256i, _mm256_setzero_si256};
+
+    macro_rules! store_line {
+        ($store:literal, $to:expr, $at:expr, $line:expr) => {
+            asm!(
+                concat!($store, " [{to} + {at}], {}"),
+                concat!($store, " [{to} + {at} + 32], {}"),
+                in(ymm_reg) $line[0],
+                in(ymm_reg) $line[1],
+                to = in(reg) $to,
+                at = in(reg) $at,
+                options(nostack, preserves_flags),
+            )
+        };
+    }
+    let aligned = strands.map(|Strand { to, from, stream }| {
+        let head = to.start().addr().get().wrapping_neg() % 64;
+        to.first(head).copy_from(from);
+        Strand { to: to.skip(head), from: from.skip(head), stream }
+    });
+    let lens = aligned.map(|strand| strand.to.len().min(strand.from.len()));
+    let common = lens.into_iter().min().unwrap_or(0) / 64 * 64;
+    let starts = aligned.map(|it| (it.to.start().as_ptr(), it.from.start().as_ptr(), it.stream));
+    for at in (0..common).step_by(64) {
+        // Loads go first. One that follows a store to the same place in another page waits for it.
+        let mut lines: [[__m256i; 2]; N] = [[_mm256_setzero_si256(); 2]; N];
+        for ([low, high], (_, from, _)) in lines.iter_mut().zip(starts) {
+            // SAFETY: the span holds the line at `at`, and a prefetch cannot fault.
+            unsafe {
+                asm!(
+                    "prefetcht0 [{from} + {at} + {ahead}]",
+                    "vmovdqu {}, [{from} + {at}]",
+                    "vmovdqu {}, [{from} + {at} + 32]",
+                    out(ymm_reg) *low,
+                    out(ymm_reg) *high,
+                    from = in(reg) from,
+                    at = in(reg) at,
+                    ahead = const WOVEN_PREFETCH,
+                    options(nostack, preserves_flags, readonly),
+                );
+            }
+        }
+        for (line, (to, _, stream)) in lines.into_iter().zip(starts) {
+            // SAFETY: the span holds the line at `at`, and is aligned there.
+            unsafe {
+                if stream {
+                    store_line!("vmovntdq", to, at, line);
+                } else {
+                    store_line!("vmovdqa", to, at, line);
+                }
+            }
+        }
+    }
+    fence_streams();
+    aligned.iter().for_each(|strand| strand.to.skip(common).copy_from(strand.from.skip(common)));
+}
+
 /// Copies around the caches, which saves fetching lines that are only going to be overwritten.
 pub(crate) fn stream(to: SpanMut<'_>, from: Span<'_>) {
     stream_unfenced(to, from);
@@ -155,6 +241,29 @@ mod tests {
                 _ => target.copy_from(source),
             }
             assert!(bytes[..used] == expected, "{len} bytes from {from} to {to}");
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[test]
+    fn woven_copies_of_unequal_lengths_and_alignments_write_their_bytes_and_no_others() {
+        assert!(is_x86_feature_detected!("avx2"), "this test needs AVX2");
+        let mut random = fastrand::Rng::with_seed(2);
+        let (mut sources, mut targets) = ([0; 3 << 10], [0; 3 << 10]);
+        for _ in 0..3000 {
+            random.fill(&mut sources);
+            let mut expected = targets;
+            let (all_to, all_from) = (Span::of_mut(&mut targets), Span::of(&sources));
+            let strands = [0, 1 << 10, 2 << 10].map(|start| {
+                let [to, from] = [(); 2].map(|()| start + random.usize(..130));
+                let len = random.usize(..800);
+                expected[to..][..len].copy_from_slice(&sources[from..][..len]);
+                let (to, from) = (all_to.skip(to).first(len), all_from.skip(from).first(len));
+                Strand { to, from, stream: random.bool() }
+            });
+            // SAFETY: the CPU has AVX2.
+            unsafe { weave_in_vectors(strands) };
+            assert_eq!(targets, expected);
         }
     }
 }

@@ -8,7 +8,7 @@ use std::cell::Cell;
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Instant;
 
-use super::bulk;
+use super::bulk::{self, Strand};
 use super::shared::{Span, SpanMut};
 
 /// For a shorter piece, the way through main memory takes longer than it saves.
@@ -37,6 +37,21 @@ impl Courier {
         if from.len() < SHORTEST { to.copy_from(from) } else { self.copy_long(to, from) }
     }
 
+    /// As [`bulk::weave`], where the first strand is this courier's to carry.
+    pub(crate) fn weave<const N: usize>(&self, mut strands: [Strand<'_>; N]) -> bool {
+        strands[0].stream = self.streams.get();
+        let is_woven = !self.is_timing() && bulk::weave(strands);
+        if is_woven {
+            self.count(strands[0].from.len());
+        }
+        is_woven
+    }
+
+    #[inline(always)]
+    fn count(&self, len: usize) {
+        self.untimed.update(|bytes| bytes + len.min(PERIOD / 64));
+    }
+
     /// Whether the lines for a next piece of `len` should be fetched ahead. That would only hinder
     /// streaming, and would hide the cost of a piece that is timed.
     #[inline(always)]
@@ -53,7 +68,7 @@ impl Courier {
     fn copy_long(&self, to: SpanMut<'_>, from: Span<'_>) {
         let copy = |streams| if streams { bulk::stream(to, from) } else { to.copy_from(from) };
         if !self.is_timing() {
-            self.untimed.update(|bytes| bytes + from.len().min(PERIOD / 64));
+            self.count(from.len());
             return copy(self.streams.get());
         }
         self.untimed.set(0);

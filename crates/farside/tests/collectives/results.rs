@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use farside::{Access, Collective, ErrorKind, Op, Team};
+use fastrand::Rng;
 
 use crate::job::{LAYOUTS, Layout, report, team_job};
 use crate::reference::{check_all, check_edges};
@@ -69,7 +70,50 @@ fn a_root_that_runs_ahead_overwrites_nothing_unread() {
             }
         }
     });
+    job.on(Layout::Shm).run(2);
     job.on(Layout::Shm).run(3);
+}
+
+#[test]
+fn two_ranks_mix_the_shortest_calls_in_any_order_form_and_pace() {
+    let job = team_job(|team| {
+        let me = team.rank();
+        // Both ranks draw the same calls, and each its own forms and delays.
+        let (mut shared, mut own) = (Rng::with_seed(7), Rng::with_seed(me as u64));
+        let mut started = Vec::new();
+        for call in 0..30_000 {
+            let (len, root) = ([0, 1, 8, 8, 9][shared.usize(..5)], shared.usize(..2));
+            let block =
+                |rank: usize| (0..len).map(|at| (call * 3 + at + 100 * rank) as u8).collect();
+            let [first, second]: [Vec<u8>; 2] = [block(0), block(1)];
+            let both = [&first[..], &second].concat();
+            let sum: Vec<_> = first.iter().zip(&second).map(|(a, b)| a.wrapping_add(*b)).collect();
+            let at_root = |data: Vec<u8>| if me == root { data } else { Vec::new() };
+            let (collective, input, expected) = match shared.usize(..8) {
+                0 => (Collective::allreduce(Op::Sum), block(me), sum),
+                1 => (Collective::allgather(), block(me), both),
+                2 => (Collective::alltoall(), both, block(me).repeat(2)),
+                3 => (Collective::reduce(Op::Sum, root), block(me), at_root(sum)),
+                4 => (Collective::gather(root), block(me), at_root(both)),
+                5 => (Collective::scatter(root), at_root(both), block(me)),
+                _ => (Collective::broadcast(root), at_root(block(root)), block(root)),
+            };
+            if own.usize(..300) == 0 {
+                std::thread::sleep(Duration::from_micros(200));
+            }
+            let mut output = vec![0; expected.len()];
+            if own.usize(..4) == 0 {
+                started.push((team.start(&collective, input, output), expected, call));
+            } else {
+                team.run(&collective, &input, &mut output).unwrap();
+                assert_eq!(output, expected, "call {call}, {collective:?}");
+            }
+        }
+        for (pending, expected, call) in started {
+            assert_eq!(pending.wait().unwrap().1, expected, "call {call}");
+        }
+    });
+    job.on(Layout::Shm).run(2);
 }
 
 #[test]

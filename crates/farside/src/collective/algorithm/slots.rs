@@ -4,6 +4,7 @@
 //! gets a core can do a whole round's work, and data is reduced straight out of its writer's slot.
 //! The blocking short cut in `direct` writes and reads the same bytes as a first round here.
 
+use super::weave::weave;
 use crate::collective::schedule::{Area, Builder, Extent, INLINE, Step, pieces};
 use crate::collective::shape::Blocks;
 use crate::collective::tuning::{ROUNDS_AHEAD, fragment, reduces_flat};
@@ -65,7 +66,8 @@ fn stride(b: &Builder, len: usize) -> usize {
     if len <= room { len } else { b.whole(room) }
 }
 
-/// Runs `count` rounds, writing ahead of reading. Both get a fragment's index and its round.
+/// Runs `count` rounds, writing ahead of reading. Both get a fragment's index and its round, and
+/// neither may depend on what the other does to a different fragment.
 fn pipeline(
     b: &mut Builder,
     count: usize,
@@ -74,11 +76,13 @@ fn pipeline(
 ) {
     let first = b.take_rounds(count);
     for index in 0..count + ROUNDS_AHEAD {
+        let start = b.mark();
         if index < count {
             write(b, index, first + index);
         }
         if let Some(index) = index.checked_sub(ROUNDS_AHEAD) {
             read(b, index, first + index);
+            b.rewrite(start, weave);
             b.push(Step::Release { rounds: (first + index + 1) as u32 });
         }
     }

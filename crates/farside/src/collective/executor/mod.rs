@@ -17,10 +17,12 @@ use super::schedule::{Area, Extent, Schedule, Step};
 use super::state::Facts;
 use super::tuning::{KEPT_SCRATCH, STREAMING_TILE};
 use crate::error::caught;
-use crate::memory::bulk;
+use crate::memory::bulk::{self, Strand};
 use crate::memory::local::sealed::Write;
 use crate::memory::shared::{Span, SpanMut};
 use crate::{Buf, Error, ErrorKind, Result};
+
+const ON_BOARD: &str = "only ranks that share a board get steps on it";
 
 /// A call that has its place in the team's order.
 pub(super) struct Task {
@@ -94,7 +96,11 @@ impl Executor {
             self.scratch = None;
             self.scratch = Some(facts.mesh.context().buf(needed)?);
         }
-        self.transfers.connect(facts, task, &mut self.stall, patience)
+        let is_linked = self.transfers.connect(facts, task, &mut self.stall, patience)?;
+        if is_linked && let Some(board) = &mut self.board {
+            board.begin(task.schedule.writers);
+        }
+        Ok(is_linked)
     }
 
     fn take_steps(&mut self, facts: &Facts, task: &Task, patience: Patience) -> Result<bool> {
@@ -140,6 +146,11 @@ impl Executor {
                 Step::Copy { to, from, stream: true } => {
                     bulk::stream(memory.target(to), memory.source(from));
                 }
+                Step::Weave(count) => {
+                    if memory.weave(&task.schedule.steps[*next + 1..][..count]) {
+                        *next += count;
+                    }
+                }
                 Step::Reduce { to, left, right, stream } => {
                     let (to, left, right) =
                         (memory.target(to), memory.source(left), memory.source(right));
@@ -164,7 +175,9 @@ impl Executor {
                     let (member, round) = (member.into(), absolute(round));
                     awaited = Some(Awaited::Flag { member, round, digest: task.digest });
                 }
-                Step::Publish { round } => memory.board().publish(absolute(round), task.digest),
+                Step::Publish { round } => {
+                    board.as_mut().expect(ON_BOARD).publish(absolute(round), task.digest)
+                }
                 Step::Release { rounds } => memory.board().release(absolute(rounds)),
             }
             if let Some((awaited, board)) = awaited.zip(board.as_mut()) {
@@ -229,7 +242,23 @@ struct Memory<'a> {
 impl<'a> Memory<'a> {
     #[inline(always)]
     fn board(&self) -> &'a Board {
-        self.board.expect("only ranks that share a board get steps on it")
+        self.board.expect(ON_BOARD)
+    }
+
+    /// Makes the copies at once. False if they are better made in turn.
+    fn weave(&self, copies: &[Step]) -> bool {
+        let strand = |step: &Step| match *step {
+            Step::Copy { to, from, stream } => {
+                Strand { to: self.target(to), from: self.source(from), stream }
+            }
+            _ => unreachable!("only copies are woven"),
+        };
+        let courier = &self.board().courier;
+        match copies {
+            [post, first] => courier.weave([post, first].map(strand)),
+            [post, first, second] => courier.weave([post, first, second].map(strand)),
+            _ => false,
+        }
     }
 
     #[inline(always)]

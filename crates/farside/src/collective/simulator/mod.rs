@@ -135,6 +135,18 @@ impl Simulator<'_> {
                 sums.iter_mut().zip(right).for_each(|(sum, other)| *sum = sum.wrapping_add(*other));
                 self.memory(me, to).copy_from_slice(&sums);
             }
+            Step::Weave(count) => {
+                let copies = own.schedule.steps[own.next + 1..][..count].iter().map(|step| {
+                    let Step::Copy { to, from, .. } = *step else { panic!("{step:?} is woven") };
+                    (to, from)
+                });
+                for (index, (to, _)) in copies.clone().enumerate() {
+                    let clashes = |(other, (target, source)): (usize, (Extent, Extent))| {
+                        to.overlaps(source) || other != index && to.overlaps(target)
+                    };
+                    assert!(!copies.clone().enumerate().any(clashes), "{to:?} is woven in use");
+                }
+            }
             Step::Divide(_) => unreachable!("the simulated calls only add"),
             Step::Claim { round, inline } => {
                 let depth = if inline { HEADS } else { BODIES };
