@@ -207,6 +207,11 @@ impl Topology {
         self.places.len()
     }
 
+    /// Whether each host's ranks are consecutive.
+    pub fn is_grouped(&self) -> bool {
+        self.places.is_sorted()
+    }
+
     /// The ranks on the host of `rank`, itself included.
     pub fn neighbours(&self, rank: usize) -> &[usize] {
         &self.hosts[self.places[rank].0]

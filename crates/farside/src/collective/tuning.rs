@@ -52,6 +52,15 @@ pub(super) fn reduces_flat(members: usize, len: usize) -> bool {
     members <= 2 || len.saturating_mul(members) <= FLAT_REDUCTION
 }
 
+// Leaders.
+
+/// Up to this mean block, gather, scatter, reduce-scatter and alltoall go through leaders.
+pub(super) const RELAYED_BLOCK: usize = 4 * KIB;
+/// The most bytes that a leader sorts by host.
+pub(super) const MOST_STAGED: usize = 4 * MIB;
+/// The most blocks that it sorts in an alltoall, where each is a step.
+pub(super) const MOST_REGROUPED: usize = 16 * 1024;
+
 // Messages.
 
 /// Up to here a reduction takes the fewest steps; beyond, it moves the fewest bytes.
@@ -110,7 +119,7 @@ pub(super) const NEXT_ADDRESS: Duration = Duration::from_secs(1);
 pub(super) const FORMER_TEAMS: usize = 64;
 
 /// What two builds must share for their schedules to fit together.
-pub(super) const FINGERPRINT: [usize; 17] = [
+pub(super) const FINGERPRINT: [usize; 20] = [
     super::joint::BRIEF,
     MOST_MEMBERS,
     LARGEST_ELEMENT,
@@ -121,6 +130,9 @@ pub(super) const FINGERPRINT: [usize; 17] = [
     CROWD_FRAGMENT,
     CROWD_SLICE,
     FLAT_REDUCTION,
+    RELAYED_BLOCK,
+    MOST_STAGED,
+    MOST_REGROUPED,
     SMALL_REDUCTION,
     RING_SHARE,
     SMALL_TREE,

@@ -1,8 +1,9 @@
 //! Collectives over several hosts: slots within each, and messages between one leader of each.
 
-use super::{by_messages, slots};
+use super::{alltoall, by_messages, slots};
 use crate::collective::schedule::{Builder, Extent};
 use crate::collective::shape::{Blocks, Kind, Shape, Topology};
+use crate::collective::tuning::{MOST_REGROUPED, MOST_STAGED, RELAYED_BLOCK};
 
 /// Returns false, with nothing emitted, where leaders would only add copies.
 pub(super) fn compile(
@@ -12,59 +13,219 @@ pub(super) fn compile(
     input: Extent,
     output: Extent,
 ) -> bool {
-    if topology.hosts.len() == topology.size() {
+    if !is_worth_leaders(shape, topology) {
         return false;
     }
-    let (host, member) = topology.places[b.me];
-    // A root leads its own host, which saves a hop.
-    let (root_host, root_member) = topology.places[shape.root];
-    let leader = if host == root_host { root_member } else { 0 };
-    let mut leaders: Vec<_> = topology.hosts.iter().map(|ranks| ranks[0]).collect();
-    leaders[root_host] = shape.root;
-
-    let members = &topology.hosts[host];
-    let within = |b: &mut Builder, phase: &dyn Fn(&mut Builder)| {
-        if members.len() > 1 {
-            b.among(members.clone(), member, phase);
-        }
-    };
-    let between = |b: &mut Builder, shape: &Shape, input, output| {
-        if member == leader {
-            let shape = Shape { root: root_host, ..shape.clone() };
-            b.among(leaders.clone(), host, |b| by_messages(b, &shape, None, input, output));
-        }
-    };
-    // What a leader has after the first phase, given where that phase leaves it.
-    let combined = |place| if members.len() > 1 { place } else { input };
-
+    let relay = Relay::new(shape, topology, b.me);
     match shape.kind {
         Kind::Barrier | Kind::Allreduce => {
-            within(b, &|b| slots::reduce(b, input, output, Some(leader)));
-            between(b, shape, combined(output), output);
-            within(b, &|b| slots::broadcast(b, output, output, leader));
+            let combined = relay.reduce(b, input, output);
+            relay.between(b, shape, combined, output);
+            relay.broadcast(b, output);
         }
         Kind::Reduce => {
-            let relays = member == leader && host != root_host && members.len() > 1;
-            let partial = if relays { b.scratch(input.len) } else { output };
-            within(b, &|b| slots::reduce(b, input, partial, Some(leader)));
-            between(b, shape, combined(partial), output);
+            let relays = b.me != shape.root && relay.members.len() > 1;
+            let partial = if relays { relay.stage(b, input.len) } else { output };
+            let combined = relay.reduce(b, input, partial);
+            relay.between(b, shape, combined, output);
         }
         Kind::Broadcast => {
-            between(b, shape, input, output);
-            within(b, &|b| slots::broadcast(b, output, output, leader));
+            relay.between(b, shape, input, output);
+            relay.broadcast(b, output);
         }
-        // A host's blocks must lie side by side to travel as one.
-        Kind::Allgather if topology.places.is_sorted() => {
-            let blocks = shape.blocks(topology.size());
-            let len =
-                |ranks: &Vec<usize>| blocks.start(ranks[0] + ranks.len()) - blocks.start(ranks[0]);
-            let local = Blocks::new(members.iter().map(|rank| blocks.len(*rank)));
-            let ours = blocks.run(output, members[0], members[0] + members.len());
-            within(b, &|b| slots::gather(b, input, ours, &local, Some(leader)));
-            between(b, &shape.with_blocks(topology.hosts.iter().map(len)), combined(ours), output);
-            within(b, &|b| slots::broadcast(b, output, output, leader));
+        Kind::Gather | Kind::Allgather => relay.gather(b, input, output),
+        Kind::Scatter => relay.scatter(b, input, output),
+        Kind::ReduceScatter => {
+            let partial = relay.stage(b, input.len);
+            let combined = relay.reduce(b, input, partial);
+            relay.scatter(b, combined, output);
         }
-        _ => return false,
+        Kind::Alltoall => relay.alltoall(b, input, output),
     }
     true
+}
+
+/// Where each block crosses the network once in any case, leaders save messages and no bytes.
+fn is_worth_leaders(shape: &Shape, topology: &Topology) -> bool {
+    let size = topology.size();
+    let total = || shape.blocks(size).total();
+    let is_short = || total() <= MOST_STAGED.min(size * RELAYED_BLOCK);
+    topology.hosts.len() < size
+        && match shape.kind {
+            Kind::Barrier | Kind::Broadcast | Kind::Reduce | Kind::Allreduce => true,
+            Kind::Allgather => topology.is_grouped() || total() <= MOST_STAGED,
+            Kind::Gather | Kind::Scatter | Kind::ReduceScatter => is_short(),
+            Kind::Alltoall => {
+                let most = topology.hosts.iter().map(Vec::len).max().unwrap_or(0);
+                is_short() && most * size <= MOST_REGROUPED && most * total() <= MOST_STAGED
+            }
+        }
+}
+
+/// One rank's part in a call that goes through leaders.
+struct Relay<'a> {
+    shape: &'a Shape,
+    topology: &'a Topology,
+    /// The rank's host, that host's ranks, and the places of this rank and its leader among them.
+    host: usize,
+    members: &'a [usize],
+    member: usize,
+    leader: usize,
+}
+
+impl<'a> Relay<'a> {
+    fn new(shape: &'a Shape, topology: &'a Topology, rank: usize) -> Self {
+        let ((host, member), (root_host, root_member)) =
+            (topology.places[rank], topology.places[shape.root]);
+        // A root leads its own host, which saves a hop.
+        let leader = if host == root_host { root_member } else { 0 };
+        Self { shape, topology, host, members: &topology.hosts[host], member, leader }
+    }
+
+    fn leads(&self) -> bool {
+        self.member == self.leader
+    }
+
+    /// Scratch that only a leader has.
+    fn stage(&self, b: &mut Builder, len: usize) -> Extent {
+        b.scratch(if self.leads() { len } else { 0 })
+    }
+
+    /// Runs `phase` on the host's board. False if the rank is alone there.
+    fn within(&self, b: &mut Builder, phase: impl FnOnce(&mut Builder)) -> bool {
+        let has_company = self.members.len() > 1;
+        if has_company {
+            b.among(self.members.to_vec(), self.member, phase);
+        }
+        has_company
+    }
+
+    fn among_leaders(&self, b: &mut Builder, phase: impl FnOnce(&mut Builder)) {
+        if self.leads() {
+            let mut leaders: Vec<_> = self.topology.hosts.iter().map(|ranks| ranks[0]).collect();
+            leaders[self.topology.places[self.shape.root].0] = self.shape.root;
+            b.among(leaders, self.host, phase);
+        }
+    }
+
+    fn between(&self, b: &mut Builder, shape: &Shape, input: Extent, output: Extent) {
+        let shape = Shape { root: self.topology.places[shape.root].0, ..shape.clone() };
+        self.among_leaders(b, |b| by_messages(b, &shape, None, input, output));
+    }
+
+    /// Returns where the leader has the host's combined data: in `place`, unless it is alone.
+    fn reduce(&self, b: &mut Builder, input: Extent, place: Extent) -> Extent {
+        if self.within(b, |b| slots::reduce(b, input, place, Some(self.leader))) {
+            place
+        } else {
+            input
+        }
+    }
+
+    /// The same for the members' blocks, side by side.
+    fn collect(&self, b: &mut Builder, input: Extent, place: Extent, local: &Blocks) -> Extent {
+        let phase = |b: &mut Builder| slots::gather(b, input, place, local, Some(self.leader));
+        if self.within(b, phase) { place } else { input }
+    }
+
+    fn distribute(&self, b: &mut Builder, ours: Extent, output: Extent, local: &Blocks) {
+        if !self.within(b, |b| slots::scatter(b, ours, output, local, self.leader)) {
+            b.copy(output, ours);
+        }
+    }
+
+    fn broadcast(&self, b: &mut Builder, data: Extent) {
+        self.within(b, |b| slots::broadcast(b, data, data, self.leader));
+    }
+
+    /// The blocks of the team's ranks and of this host's, and the call with one block for each host.
+    fn blocks(&self) -> (Blocks, Blocks, Shape) {
+        let all = self.shape.blocks(self.topology.size());
+        let len = |ranks: &Vec<usize>| ranks.iter().map(|rank| all.len(*rank)).sum();
+        let by_host = self.shape.with_blocks(self.topology.hosts.iter().map(len));
+        let local = Blocks::new(self.members.iter().map(|rank| all.len(*rank)));
+        (all, local, by_host)
+    }
+
+    /// Pairs each run of consecutive ranks on a host, as it lies in `ranked`, with its place in
+    /// `grouped`. There a host's blocks are side by side, and can travel as one.
+    fn runs(&self, blocks: &Blocks, ranked: Extent, grouped: Extent) -> Vec<(Extent, Extent)> {
+        let runs = self.topology.hosts.iter().flat_map(|ranks| ranks.chunk_by(|a, b| a + 1 == *b));
+        let mut end = 0;
+        let pair = |run: &[usize]| {
+            let run = blocks.run(ranked, run[0], run[0] + run.len());
+            end += run.len;
+            (run, grouped.part(end - run.len..end))
+        };
+        runs.map(pair).collect()
+    }
+
+    /// To the root, or to all.
+    fn gather(&self, b: &mut Builder, input: Extent, output: Extent) {
+        let (all, local, by_host) = self.blocks();
+        let is_for_all = self.shape.kind == Kind::Allgather;
+        let gets_all = self.leads() && (is_for_all || b.me == self.shape.root);
+        let is_in_order = !gets_all || self.topology.is_grouped();
+        let grouped = if is_in_order { output } else { b.scratch(output.len) };
+        let place = match gets_all {
+            true => by_host.blocks(self.topology.hosts.len()).of(grouped, self.host),
+            false => self.stage(b, local.total()),
+        };
+        let ours = self.collect(b, input, place, &local);
+        self.between(b, &by_host, ours, grouped);
+        if !is_in_order {
+            self.runs(&all, output, grouped).into_iter().for_each(|(to, from)| b.copy(to, from));
+        }
+        if is_for_all {
+            self.broadcast(b, output);
+        }
+    }
+
+    /// The root's `whole`, or in a reduce-scatter the combination of every leader's.
+    fn scatter(&self, b: &mut Builder, mut whole: Extent, output: Extent) {
+        let (all, local, by_host) = self.blocks();
+        if self.leads() && !self.topology.is_grouped() {
+            let grouped = b.scratch(whole.len);
+            self.runs(&all, whole, grouped).into_iter().for_each(|(from, to)| b.copy(to, from));
+            whole = grouped;
+        }
+        let ours = self.stage(b, local.total());
+        self.between(b, &by_host, whole, ours);
+        self.distribute(b, ours, output, &local);
+    }
+
+    /// All that one host has for another is one message, in the order of senders and then of receivers.
+    fn alltoall(&self, b: &mut Builder, input: Extent, output: Extent) {
+        let (len, members, hosts) = (self.shape.len, self.members.len(), &self.topology.hosts);
+        let rows = Blocks::new(self.members.iter().map(|_| input.len));
+        let [held, outgoing, incoming] = [(); 3].map(|()| self.stage(b, rows.total()));
+        let sent = self.collect(b, input, held, &rows);
+        self.among_leaders(b, |b| {
+            let parcels = Blocks::new(hosts.iter().map(|ranks| members * ranks.len() * len));
+            let mut end = 0;
+            for (ranks, sender) in
+                hosts.iter().flat_map(|ranks| (0..members).map(move |at| (ranks, at)))
+            {
+                for run in ranks.chunk_by(|a, b| a + 1 == *b) {
+                    let blocks =
+                        rows.of(sent, sender).part(run[0] * len..(run[0] + run.len()) * len);
+                    b.copy(outgoing.part(end..end + blocks.len), blocks);
+                    end += blocks.len;
+                }
+            }
+            if hosts.iter().all(|ranks| ranks.len() == members) {
+                let even = Shape { len: parcels.len(0), ..self.shape.clone() };
+                by_messages(b, &even, None, outgoing, incoming);
+            } else {
+                alltoall::direct(b, outgoing, incoming, &parcels, &parcels);
+            }
+            for (index, &sender) in hosts.iter().flatten().enumerate() {
+                for receiver in 0..members {
+                    let block = incoming.piece(index * members + receiver, len);
+                    b.copy(rows.of(held, receiver).piece(sender, len), block);
+                }
+            }
+        });
+        self.distribute(b, held, output, &rows);
+    }
 }

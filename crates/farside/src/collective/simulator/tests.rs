@@ -252,7 +252,29 @@ fn barrier_and_allreduce_connect_a_leader_to_log_n_others_and_the_rest_to_none()
             assert!(peers <= if rank % 8 == 0 { 7 } else { 0 }, "rank {rank} has {peers} peers");
         }
     }
-    for kind in Kind::ALL.into_iter().filter(|kind| *kind != Kind::Alltoall) {
-        Case::new(kind, None, 1).check(&topology);
+}
+
+#[test]
+fn short_calls_send_messages_only_between_leaders_however_ranks_are_placed() {
+    let uneven = Topology::new((0..100usize).map(|rank| (rank * rank / 7) % 13));
+    let grouped = Topology::new((0..1000).map(|rank| rank / 8));
+    for topology in [uneven, grouped, Topology::new((0..64).map(|rank| rank % 16))] {
+        for kind in Kind::ALL {
+            let root = if kind.has_root() { 37 } else { 0 };
+            let leader = |rank: usize| match topology.neighbours(rank) {
+                ranks if ranks.contains(&root) => root,
+                ranks => ranks[0],
+            };
+            // Only its two ends know the size of an alltoallv block.
+            let forms = forms(Case { root, ..Case::new(kind, None, 1) })
+                .filter(|case| !(case.varied && kind == Kind::Alltoall))
+                .take(if topology.size() > 100 { 1 } else { 4 });
+            for case in forms {
+                for (index, rank) in case.check(&topology).iter().enumerate() {
+                    let peers = &rank.schedule.peers;
+                    assert_eq!(peers.is_empty(), index != leader(index), "{case:?}: {peers:?}");
+                }
+            }
+        }
     }
 }
