@@ -56,6 +56,36 @@ fn plans_allocate_nothing_and_advance_in_the_background_over_verbs() {
 
 #[test]
 #[ignore = "needs the lab's two hosts"]
+fn the_sends_of_a_step_are_posted_as_one_chain() {
+    let job = team_job(|team| {
+        let other = team.endpoint(1 - team.rank()).unwrap();
+        // Its first step sends three pieces.
+        let sum = Collective::allreduce(Op::Sum);
+        let mut plan = team.plan_in_place(&sum, vec![0u8; 513 << 10]).unwrap();
+        let mut costs = Vec::new();
+        for _ in 0..4 {
+            // Rank 1 starts last, so rank 0 has nothing to answer while it counts.
+            if team.rank() == 1 {
+                other.recv(0, &mut [0u8; 0]).unwrap();
+            }
+            let before = other.counters();
+            plan.start().unwrap();
+            let after = other.counters();
+            costs.push((after.work_requests - before.work_requests, after.posts - before.posts));
+            if team.rank() == 0 {
+                other.send(0, &[0u8; 0]).unwrap();
+            }
+            plan.wait().unwrap();
+        }
+        // The first start sets the queue pair up, and credit may add to any.
+        let is_chain = |&(requests, posts): &(u64, u64)| requests >= 3 && posts == 1;
+        assert!(team.rank() == 1 || costs.iter().any(is_chain), "{costs:?}");
+    });
+    start(&job.on(Layout::Verbs), 2, 7005).finish();
+}
+
+#[test]
+#[ignore = "needs the lab's two hosts"]
 fn every_survivor_names_a_killed_rank_over_verbs() {
     let job = team_job(|team| reduce_until_failure(team)).env("FARSIDE_TEST_COUNT", 40_000);
     for (job, port) in [(job.on(Layout::Verbs), 7003), (job, 7004)] {

@@ -9,6 +9,7 @@ mod job;
 mod joining;
 mod lab;
 mod launchers;
+mod namespaces;
 mod numbers;
 mod open_mpi;
 mod reference;
