@@ -17,6 +17,7 @@ on_every_transport!(
     tags_and_masks_select_the_oldest_message,
     a_message_goes_to_the_oldest_receive_that_fits,
     a_receive_takes_from_one_peer_or_any,
+    peers_that_talk_at_length_by_turns_are_all_heard,
     a_message_that_is_too_long_harms_no_other,
     matching_does_not_slow_with_many_waiting,
 );
@@ -172,6 +173,37 @@ fn a_receive_takes_from_one_peer_or_any(transport: Transport) {
         for (rank, source) in sources {
             worker.endpoint(source).unwrap().send(2, &[rank]).unwrap();
         }
+    });
+}
+
+/// A peer that does all the talking is polled in a way of its own, which must end when another
+/// speaks or the worker sleeps. Were only heartbeats to wake it, the turns would outlast the test.
+fn peers_that_talk_at_length_by_turns_are_all_heard(transport: Transport) {
+    const PAUSE_AT: usize = 40;
+    const WORDS: usize = 2 * PAUSE_AT;
+    let turns = rounds(100);
+    Test::on(transport).run(3, |process| {
+        let (worker, mut word) = (process.context().worker().unwrap(), [0usize]);
+        if process.rank > 0 {
+            let endpoint = process.connect(&worker);
+            for count in 0..turns * WORDS {
+                endpoint.recv(1, &mut word).unwrap();
+                if count % WORDS == PAUSE_AT {
+                    std::thread::sleep(Duration::from_millis(3));
+                }
+                endpoint.send(1, &word).unwrap();
+            }
+            return endpoint.close().unwrap();
+        }
+        let listener = process.listen(&worker);
+        let endpoints = [listener.accept().unwrap(), listener.accept().unwrap()];
+        for count in 0..2 * turns * WORDS {
+            let endpoint = &endpoints[count / WORDS % 2];
+            endpoint.send(1, &[count]).unwrap();
+            endpoint.recv(1, &mut word).unwrap();
+            assert_eq!(word, [count]);
+        }
+        endpoints.iter().for_each(|endpoint| endpoint.close().unwrap());
     });
 }
 
