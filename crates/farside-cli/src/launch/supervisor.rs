@@ -158,11 +158,26 @@ impl Supervisor {
     /// Waits for the children that have ended, and tells whether any is left.
     fn reap(&mut self) -> bool {
         loop {
-            match wait(WaitOptions::NOHANG) {
+            match wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
+                Ok(Some((pid, status))) if status.stopped() => self.stopped(pid, status),
                 Ok(Some((pid, status))) => self.ended(pid, status),
                 Ok(None) => return true,
                 Err(_) => return false,
             }
+        }
+    }
+
+    /// Nobody would resume a rank that the terminal has stopped.
+    fn stopped(&mut self, pid: Pid, status: WaitStatus) {
+        if matches!(status.stopping_signal(), Some(libc::SIGTTIN | libc::SIGTTOU))
+            && self.failures.is_empty()
+            && let Some(rank) = self.ranks.iter().position(|&rank| rank == Some(pid))
+        {
+            self.failures.push(format!(
+                "rank {rank} (pid {pid}) tried to use the terminal itself, which ranks cannot \
+                 (have rank 0 read its standard input instead)"
+            ));
+            self.ending.get_or_insert_with(Instant::now);
         }
     }
 

@@ -1,8 +1,11 @@
 use std::collections::HashSet;
 use std::io::{BufRead, BufReader, Write};
+use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
+use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, Signal, kill_process};
+use rustix::pty::{OpenptFlags, openpt, ptsname, unlockpt};
 
 use crate::program::{Background, Outcome, eventually, farside};
 
@@ -80,6 +83,31 @@ fn a_failed_rank_ends_the_job_and_is_named() {
         let script = format!("[ $FARSIDE_RANK = 2 ] && {action}; sleep 1000");
         let outcome = Outcome::of(&mut job("4", &script)).expect(1, &["rank 2 ", how]);
         assert_eq!(outcome.stderr.matches("rank").count(), 1, "{outcome:?}");
+    }
+}
+
+#[test]
+fn a_rank_that_the_terminal_stops_ends_the_job_and_is_named() {
+    let master = openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+    unlockpt(&master).unwrap();
+    let name = ptsname(&master, Vec::new()).unwrap();
+    for action in ["read word", "stty -echo"] {
+        let mut command =
+            job("2", &format!("[ $FARSIDE_RANK = 1 ] && {action} < /dev/tty; sleep 1000"));
+        let name = name.clone();
+        // A session's leader takes the first terminal that it opens.
+        let take_terminal = move || {
+            rustix::process::setsid()?;
+            std::mem::forget(rustix::fs::open(&*name, OFlags::RDWR, Mode::empty())?);
+            for signal in [libc::SIGTTIN, libc::SIGTTOU] {
+                // SAFETY: sets no handler. Some test runners are started with these signals ignored.
+                unsafe { libc::signal(signal, libc::SIG_DFL) };
+            }
+            Ok(())
+        };
+        // SAFETY: `take_terminal` only makes system calls.
+        unsafe { command.pre_exec(take_terminal) };
+        Outcome::of(&mut command).expect(1, &["rank 1 ", "terminal"]);
     }
 }
 
