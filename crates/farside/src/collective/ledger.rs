@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
+use super::shape::Kind;
 use super::signature::Signature;
 use super::tuning::HISTORY;
 use crate::sys::lock;
@@ -35,6 +36,8 @@ pub(super) struct Ledger {
     pub rank: usize,
     /// The rank that each member has in the whole job.
     pub members: Vec<usize>,
+    /// The rank before this one in the tree along which news travels.
+    pub parent: Option<usize>,
     /// The team's ranks, in the job's order.
     ranks: Vec<usize>,
     /// Only the holder of the team's lock writes this and `calls`.
@@ -65,6 +68,7 @@ impl Ledger {
             id,
             rank,
             members,
+            parent: None,
             ranks,
             issued: AtomicU64::new(0),
             calls: std::array::from_fn(|_| Default::default()),
@@ -158,6 +162,17 @@ impl Ledger {
         lock(&self.state).answer.is_some_and(|(who, finished)| who == rank && finished > call)
     }
 
+    /// Whether this rank is between calls, and its last one, having a root, may have ended with no
+    /// word from `rank`.
+    pub fn rests_unconfirmed(&self, rank: usize) -> bool {
+        let Some(last) = self.finished().checked_sub(1) else { return false };
+        let form = self.calls[last as usize % HISTORY][0].load(Relaxed);
+        self.issued() == last + 1
+            && self.allows(last + 1)
+            && Signature { form, size: 0 }.kind().is_some_and(Kind::has_root)
+            && !self.has_passed(rank, last)
+    }
+
     /// The error for a rank that has passed `call`, and is still awaited in it.
     pub fn unsent(&self, rank: usize, call: u64) -> Error {
         let (me, number) = (self.rank, call + 1);
@@ -176,7 +191,7 @@ impl Ledger {
     /// What follows from the loss of `rank`, unless it had left in good order.
     pub fn mourn(&self, rank: usize, cause: &Error) -> Option<Verdict> {
         let has_left = lock(&self.state).left.contains_key(&rank);
-        (!has_left).then(|| Verdict { from_call: self.finished(), error: lost(rank, cause) })
+        (!has_left).then(|| Verdict { from_call: self.finished(), error: self.lost(rank, cause) })
     }
 
     /// Why `call` cannot get what it needs from `rank`, whose link has ended with `cause`.
@@ -185,9 +200,18 @@ impl Ledger {
         match history.map(|history| self.compare(rank, &history)) {
             Some(Some(verdict)) => verdict.error,
             Some(None) => self.unsent(rank, call),
-            None if cause.kind() == ErrorKind::PeerLost => lost(rank, cause),
+            None if cause.kind() == ErrorKind::PeerLost => self.lost(rank, cause),
             None => cause.context(format_args!("call {} needs rank {rank}", call + 1)),
         }
+    }
+
+    /// `cause` names ranks as the job numbers them.
+    fn lost(&self, rank: usize, cause: &Error) -> Error {
+        let text = match self.members[rank] {
+            member if member == rank => format!("rank {rank} is lost: {cause}"),
+            member => format!("rank {rank} is lost, which is rank {member} of the job: {cause}"),
+        };
+        Error::new(ErrorKind::PeerLost, text)
     }
 
     /// Takes the verdict unless one as strict is known, and says whether it did.
@@ -230,10 +254,6 @@ pub(super) fn forgotten(from_call: u64) -> Verdict {
     let text =
         "a rank that this call needs has left the team (every rank must make the same calls)";
     Verdict { from_call, error: Error::new(ErrorKind::Closed, text) }
-}
-
-fn lost(rank: usize, cause: &Error) -> Error {
-    Error::new(ErrorKind::PeerLost, format!("rank {rank} is lost: {cause}"))
 }
 
 pub(super) fn mismatch(text: String) -> Error {

@@ -23,7 +23,8 @@ pub enum Op {
     Min,
     /// The greatest. A NaN on any rank wins, and `0.0` is greater than `-0.0`.
     Max,
-    /// The sum divided by the number of ranks; for integers, rounded toward zero.
+    /// The sum divided by the number of ranks; for integers, rounded toward zero. The sum is made in
+    /// the element's own type, so it must fit: the average of `200u8` and `200u8` is 72.
     Average,
     /// Bitwise and.
     BitAnd,

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::board::{Awaited, Board};
 use super::state::Facts;
 use super::tuning::{GRACE, NAP, STALL, YIELD_FOR};
+use crate::error::contain_panic;
 use crate::{Error, Result};
 
 /// How long whoever advances a call is willing to wait.
@@ -128,6 +129,14 @@ impl Stall {
                 return Err(ledger.unsent(rank, call));
             }
             self.probes += u32::from(mesh.probe(ledger, rank));
+            if self.probes >= 4 && self.probes.is_power_of_two() {
+                let (me, number, seconds) = (ledger.rank, call + 1, waited.as_secs());
+                contain_panic(|| {
+                    tracing::info!(
+                        "rank {me} has waited {seconds} s for rank {rank} in call {number}"
+                    )
+                });
+            }
         }
         Ok(())
     }

@@ -130,8 +130,7 @@ impl<B: Send + 'static> Plan<B> {
         let buffers = (self.lend)(self.buffers.as_mut().expect("a plan has its buffers"));
         let shape = self.recipe.shape(&buffers, self.team.rank(), self.team.size())?;
         let known = self.compiled.take().filter(|compiled| compiled.shape == shape);
-        let compiled =
-            known.unwrap_or_else(|| state.compile(&mut state.lane(), &self.recipe, shape));
+        let compiled = known.unwrap_or_else(|| state.prepare(&self.recipe, shape));
         // SAFETY: an operand's bytes stay where they are when it is moved or forgotten, and the plan
         // neither lends nor drops its buffers while the ticket is running.
         Ok((self.compiled.insert(compiled).clone(), unsafe { buffers.extend() }))

@@ -53,8 +53,12 @@ impl Signature {
         Some(format!("the {what} is {ours} on rank {rank}, but {theirs} on rank {other_rank}"))
     }
 
+    pub fn kind(self) -> Option<Kind> {
+        Kind::ALL.get(self.form as usize & 15).copied()
+    }
+
     pub fn name(self) -> String {
-        let kind = Kind::ALL.get(self.form as usize & 15).map_or("unknown", |kind| kind.name());
+        let kind = self.kind().map_or("unknown", Kind::name);
         format!("{kind}{}", if self.form & VARIED == 0 { "" } else { "v" })
     }
 

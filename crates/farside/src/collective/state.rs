@@ -68,6 +68,9 @@ pub(super) struct State {
     returned: Condvar,
 }
 
+/// The most recently used is first.
+type Schedules = Vec<(Shape, Arc<Schedule>)>;
+
 pub(super) struct Lane {
     digest: u64,
     /// Started calls, but for the one that the executor's holder has taken.
@@ -75,8 +78,7 @@ pub(super) struct Lane {
     executor: Option<Box<Executor>>,
     /// Threads that wait for the executor.
     waiters: usize,
-    /// The most recently used is first.
-    schedules: Vec<(Shape, Arc<Schedule>)>,
+    schedules: Schedules,
     pub progress: Progress,
 }
 
@@ -162,7 +164,7 @@ impl State {
         self.facts.birth.check()?;
         let shape = recipe.shape(&buffers, self.facts.ledger.rank, self.facts.topology.size())?;
         let mut lane = self.advance(self.lane(), Patience::Forever, Lane::is_idle);
-        let compiled = self.compile(&mut lane, &recipe, shape);
+        let compiled = self.compile(&mut lane.schedules, &recipe, shape);
         // SAFETY: the call ends before this function returns: the executor is given all the time
         // that it needs, and it ends the call's transfers if it fails or unwinds.
         let task = self.issue(&mut lane, &recipe, compiled, unsafe { buffers.extend() })?;
@@ -170,8 +172,16 @@ impl State {
         executor.advance(&self.facts, &task, Patience::Forever).map(drop)
     }
 
-    pub fn compile(&self, lane: &mut Lane, recipe: &Recipe, shape: Shape) -> Compiled {
-        let (facts, cache) = (&self.facts, &mut lane.schedules);
+    /// Compiles a call that is not made yet. It never waits for another thread's blocking call.
+    pub fn prepare(&self, recipe: &Recipe, shape: Shape) -> Compiled {
+        match self.lane.try_lock() {
+            Ok(mut lane) => self.compile(&mut lane.schedules, recipe, shape),
+            Err(_) => self.compile(&mut Vec::new(), recipe, shape),
+        }
+    }
+
+    fn compile(&self, cache: &mut Schedules, recipe: &Recipe, shape: Shape) -> Compiled {
+        let facts = &self.facts;
         match cache.iter().position(|(cached, _)| *cached == shape) {
             Some(index) => cache[..=index].rotate_right(1),
             None => {

@@ -67,6 +67,27 @@ fn many_collectives_in_flight_can_be_awaited_in_any_order_from_any_thread() {
 }
 
 #[test]
+fn a_plan_is_made_while_another_thread_waits_in_a_blocking_call() {
+    let job = team_job(|team| {
+        let other = team.endpoint(1 - team.rank()).unwrap();
+        let plan = || team.plan_in_place(&Collective::allreduce(Op::Sum), vec![1u8]).unwrap();
+        let mut plan = std::thread::scope(|scope| {
+            if team.rank() == 1 {
+                other.recv(0, &mut [0u8; 0]).unwrap();
+            }
+            scope.spawn(|| team.barrier().unwrap());
+            std::thread::sleep(Duration::from_millis(100));
+            let plan = plan();
+            other.send(0, &[0u8; 0]).unwrap();
+            plan
+        });
+        plan.start().unwrap();
+        assert_eq!(plan.into_buffers(), [2]);
+    });
+    job.run(2);
+}
+
+#[test]
 fn a_pending_collective_is_a_future() {
     struct Unpark(std::thread::Thread);
     impl Wake for Unpark {

@@ -71,11 +71,14 @@ fn a_rank_that_only_computes_past_the_peer_timeout_is_not_lost() {
 fn a_sub_team_outlives_a_rank_outside_it() {
     let job = team_job(|team| {
         let part = team.split((team.rank() == 0).into(), 0).unwrap();
+        let reversed = team.split(0, -(team.rank() as i64)).unwrap();
         team.barrier().unwrap();
         if team.rank() == 0 {
             std::process::exit(0);
         }
         assert_eq!(team.barrier().unwrap_err().kind(), ErrorKind::PeerLost);
+        let error = reversed.barrier().unwrap_err().to_string();
+        assert!(error.starts_with("rank 3 is lost, which is rank 0 of the job"), "{error}");
         crate::reference::check_all(&part, 5, 0..1);
     });
     LAYOUTS.into_iter().for_each(|layout| drop(job.on(layout).run(4)));
@@ -219,6 +222,31 @@ fn ranks_that_disagree_all_learn_what_differed() {
         whole.barrier().unwrap();
     });
     for ranks in LAYOUTS.map(|layout| job.on(layout).start(4, 0..4)) {
+        ranks.finish();
+    }
+}
+
+#[test]
+fn ranks_that_disagree_and_only_send_learn_of_it_without_another_call() {
+    let job = team_job(|whole| {
+        let teams = [(); 3].map(|()| whole.split(0, 0).unwrap());
+        let (me, other) = (whole.rank(), 1 - whole.rank());
+        // Rank 1 asks before rank 0 has made the calls.
+        std::thread::sleep(Duration::from_millis(if me == 0 { 2500 } else { 0 }));
+        teams[0].broadcast(&mut [me], me).unwrap();
+        teams[1].reduce(&mut [1u8; 100], Op::Sum, other).unwrap();
+        teams[2].broadcast(&mut [me], 1).unwrap();
+        for team in &teams[..2] {
+            while team.check().is_ok() {
+                std::thread::sleep(Duration::from_millis(20));
+            }
+            let error = team.check().unwrap_err();
+            assert!(error.kind() == ErrorKind::Mismatch, "{error}");
+            assert!(error.to_string().contains("the root is"), "{error}");
+        }
+        teams[2].barrier().unwrap();
+    });
+    for ranks in [Layout::Shm, Layout::Tcp].map(|layout| job.on(layout).start(2, 0..2)) {
         ranks.finish();
     }
 }

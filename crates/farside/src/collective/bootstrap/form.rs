@@ -129,14 +129,20 @@ pub(in crate::collective) fn split(team: &Team, color: u32, key: i64) -> Result<
 /// Gives each of `hosts` a board. A rank that cannot map its leader's becomes a host of its own.
 fn form(
     mesh: Mesh,
-    ledger: Ledger,
+    mut ledger: Ledger,
     hosts: &Topology,
     crowded: bool,
     exchange: Exchange,
 ) -> Result<Team> {
-    let ledger = Arc::new(ledger);
     let (rank, neighbours) = (ledger.rank, hosts.neighbours(ledger.rank));
     let (leader, len) = (neighbours[0], Board::len(neighbours.len()));
+    // News of failures travels along this tree: from member to leader, and binomially among leaders.
+    ledger.parent = match hosts.places[rank] {
+        (0, 0) => None,
+        (host, 0) => Some(hosts.hosts[host & (host - 1)][0]),
+        _ => Some(leader),
+    };
+    let ledger = Arc::new(ledger);
     mesh.enrol(&ledger);
 
     let offered = (rank == leader && neighbours.len() > 1)
@@ -149,14 +155,8 @@ fn form(
     let keys =
         exchange(&region.as_ref().map(Region::key).map(|key| key.to_bytes()).unwrap_or_default())?;
 
-    // News of failures travels along this tree: from member to leader, and binomially among leaders.
-    let parent = match hosts.places[rank] {
-        (0, 0) => None,
-        (host, 0) => Some(hosts.hosts[host & (host - 1)][0]),
-        _ => Some(leader),
-    };
     let attach = || {
-        parent.map(|parent| mesh.endpoint(ledger.members[parent])).transpose()?;
+        ledger.parent.map(|parent| mesh.endpoint(ledger.members[parent])).transpose()?;
         if let Some(region) = region {
             return Ok(region.as_ptr().map(|base| (base, Box::new(region) as Box<dyn Send>)));
         }

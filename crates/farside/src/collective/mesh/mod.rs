@@ -3,6 +3,7 @@
 //! A pair of ranks has at most one endpoint, made when either first needs it. A thread, the
 //! `steward`, makes and takes the calls and reads the notices, so a rank that computes still answers.
 
+mod audit;
 mod dial;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;

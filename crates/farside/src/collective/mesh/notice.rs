@@ -22,7 +22,7 @@ pub(super) enum Notice {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Reason {
-    /// The sender has waited long, and wants the receiver's calls in return.
+    /// The sender has waited or rested long, and wants the receiver's calls in return.
     Stalled,
     Answer,
     /// The sender will finish no more calls.

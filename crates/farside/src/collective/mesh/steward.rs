@@ -1,4 +1,5 @@
-//! The thread that makes and takes a rank's calls, and listens on each link. It sleeps otherwise.
+//! The thread that makes and takes a rank's calls, and listens on each link. It sleeps otherwise,
+//! but for a look at its teams each second.
 //!
 //! When two ranks call each other at once, the lower one's call is the one that counts.
 
@@ -7,8 +8,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::task::{Wake, Waker};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use super::audit::Audit;
 use super::dial::{CROSSED, Dial};
 use super::news::News;
 use super::notice::{self, Notice};
@@ -50,6 +52,7 @@ pub(super) struct Steward {
     /// The far end of the rank's link to itself.
     mirror: Option<Endpoint<Shared>>,
     news: News,
+    audit: Audit,
     links: Arc<Links>,
 }
 
@@ -68,7 +71,20 @@ impl Steward {
     ) -> Self {
         let (caller, news) = (listener.start_incoming(), News::new(links.clone()));
         let (dials, ears, mirror) = Default::default();
-        Self { job, rank, directory, events, caller, listener, dials, ears, mirror, news, links }
+        Self {
+            job,
+            rank,
+            directory,
+            events,
+            caller,
+            listener,
+            dials,
+            ears,
+            mirror,
+            news,
+            audit: Audit::new(),
+            links,
+        }
     }
 
     pub fn run(mut self, inbox: &Receiver<Event>) {
@@ -76,10 +92,9 @@ impl Steward {
         while !matches!(event, Some(Event::Stop)) {
             // Using the worker can run a user's waker or destructor, whose panic must not end the thread.
             _ = catch_unwind(AssertUnwindSafe(|| self.attend(event)));
-            let due = self.dials.values().filter_map(Dial::due).chain(self.news.due()).min();
-            let pause =
-                due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
-            event = inbox.recv_timeout(pause).ok();
+            let due = self.dials.values().filter_map(Dial::due).chain(self.news.due());
+            let due = due.fold(self.audit.due, Instant::min);
+            event = inbox.recv_timeout(due.saturating_duration_since(Instant::now())).ok();
         }
     }
 
@@ -97,6 +112,7 @@ impl Steward {
             self.dials.iter().filter(|(_, dial)| is_due(dial)).map(|(rank, _)| *rank).collect();
         due.into_iter().for_each(|rank| self.advance_dial(rank));
         self.news.end_grace(now);
+        self.audit.run(&self.links, now);
     }
 
     fn waker(&self, event: Event) -> Waker {
