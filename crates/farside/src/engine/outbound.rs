@@ -153,7 +153,11 @@ impl Engine {
                 link.end_operation(self.waits, &mut peer.tally)
             }
             Link::Verbs(link) if self.gathering == 0 => link.post().map(|()| true),
-            Link::Tcp(_) | Link::Verbs(_) => Ok(false),
+            Link::Tcp(_) | Link::Verbs(_) => {
+                // The gathering's end sends it, so no tick need come sooner.
+                self.mark_dirty(id);
+                return Ok(());
+            }
         };
         match drained {
             Ok(true) => {}
@@ -188,6 +192,9 @@ impl Engine {
     pub(crate) fn end_gathering(&mut self) {
         self.gathering -= 1;
         self.pump_all();
+        if !self.dirty.is_empty() {
+            self.hub.hurry();
+        }
     }
 
     /// Sends all that can go, of every peer.
