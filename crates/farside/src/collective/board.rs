@@ -14,20 +14,20 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::futex;
 
-use super::joint::{BRIEF, Joint, Writers};
+use super::pair::{Pair, Venue};
 use super::schedule::INLINE;
 use super::tuning::*;
-use crate::memory::bulk::prefetch_for_write;
+use crate::memory::bulk::{self, Strand, prefetch_for_write};
 use crate::memory::courier::Courier;
-use crate::memory::shared::SpanMut;
+use crate::memory::shared::{Span, SpanMut};
 
 /// Two cache lines, since CPUs fetch them in pairs.
 const APART: usize = 128;
 const JOINT: usize = APART;
 const COUNTS: usize = 2 * APART;
 
-/// The memory holds the bell, the joint line, each member's count of rounds, each one's heads, and
-/// each one's bodies.
+/// The memory holds the bell, the joint line, each member's count of rounds, each one's heads, each
+/// one's bodies, and for two members the bodies that they trade.
 pub(super) struct Board {
     base: NonNull<u8>,
     heads: usize,
@@ -40,9 +40,9 @@ pub(super) struct Board {
     /// Every member is known to have finished reading the rounds before this one.
     floor: u64,
     spins: u32,
-    joint: Joint,
-    /// For copies into the member's own slots.
-    pub courier: Courier,
+    pair: Pair,
+    /// For copies into the member's own slots. A traded body is in its cache already, and needs none.
+    courier: Courier,
     _mapping: Box<dyn Send>,
 }
 
@@ -65,7 +65,8 @@ impl Board {
     }
 
     pub fn len(members: usize) -> usize {
-        Self::offsets(members).1 + members * BODIES as usize * fragment(members)
+        let traded = if members == 2 { 2 * TRADED as usize } else { 0 };
+        Self::offsets(members).1 + (members * BODIES as usize + traded) * fragment(members)
     }
 
     /// `crowded` says that ranks outnumber cores, so that spinning only keeps the awaited one off its core.
@@ -92,7 +93,7 @@ impl Board {
             round: 0,
             floor: 0,
             spins,
-            joint: Joint::default(),
+            pair: Pair::default(),
             courier: Courier::default(),
             _mapping: mapping,
         }
@@ -118,44 +119,60 @@ impl Board {
         self.heads + (member * HEADS as usize + (round % HEADS) as usize) * APART
     }
 
-    /// Every call begins with this, and with the same `writers` on all members.
+    /// Every call begins with this, and with the same `venue` on all members.
     #[inline(always)]
-    pub fn begin(&mut self, writers: Option<Writers>) {
-        self.joint.begin(writers);
+    pub fn begin(&mut self, venue: Venue) {
+        self.pair.begin(venue, self.round);
     }
 
     #[inline(always)]
     fn flag(&self, member: usize, round: u64) -> &AtomicU64 {
-        let offset = match self.joint.in_use {
-            true => JOINT + Joint::entry(member, round),
+        let offset = match self.pair.is_joint() {
+            true => JOINT + Pair::entry(member, round),
             false => self.head(member, round),
         };
         // SAFETY: as for the bell.
         unsafe { self.base.add(offset).cast().as_ref() }
     }
 
+    /// The number of a slot's body.
+    #[inline(always)]
+    fn body(&self, member: usize, round: u64) -> usize {
+        match self.pair.trades() && self.members == 2 {
+            true => 2 * BODIES as usize + self.pair.body(member, round),
+            false => member * BODIES as usize + (round % BODIES) as usize,
+        }
+    }
+
     /// A slot's data: the bytes beside its flag, or else a fragment.
     #[inline(always)]
     pub fn slot(&self, member: usize, round: u64, inline: bool) -> SpanMut<'_> {
         let (start, len) = match (self.head(member, round), inline) {
-            _ if self.joint.in_use => {
-                (JOINT + Joint::entry(member, round) + size_of::<u64>(), BRIEF)
+            _ if self.pair.is_joint() => {
+                (JOINT + Pair::entry(member, round) + size_of::<u64>(), BRIEF)
             }
             (head, true) => (head + 64 - INLINE, INLINE),
-            _ => (
-                self.bodies
-                    + (member * BODIES as usize + (round % BODIES) as usize) * self.fragment,
-                self.fragment,
-            ),
+            _ => (self.bodies + self.body(member, round) * self.fragment, self.fragment),
         };
         // SAFETY: `head` checked the member, so the slot is inside the mapping, which no reference covers.
         unsafe { SpanMut::new(self.base.add(start), len) }
     }
 
+    /// Copies into the member's slot.
+    #[inline(always)]
+    pub fn fill(&self, to: SpanMut<'_>, from: Span<'_>) {
+        if self.pair.trades() { to.copy_from(from) } else { self.courier.copy(to, from) }
+    }
+
+    /// As [`bulk::weave`], where the last strand fills the member's slot.
+    pub fn weave<const N: usize>(&self, strands: [Strand<'_>; N]) -> bool {
+        if self.pair.trades() { bulk::weave(strands) } else { self.courier.weave(strands) }
+    }
+
     #[inline(always)]
     pub fn publish(&mut self, round: u64, digest: u64) {
-        if self.joint.in_use {
-            self.joint.occupy(round);
+        if self.pair.is_joint() {
+            self.pair.occupy(round);
         }
         // Pairs with the load in `is_ready`.
         self.flag(self.me, round).store(digest.wrapping_add(round), Release);
@@ -180,11 +197,15 @@ impl Board {
     /// Fetches the lines that a like call will write next, so that its stores need not wait for them.
     #[inline(always)]
     pub fn prefetch_next(&self, len: usize) {
-        if self.joint.in_use {
+        if self.pair.is_joint() {
             return;
         }
         prefetch_for_write(self.flag(self.me, self.round + 1).as_ptr().cast());
-        if len > INLINE && self.courier.wants_lines(len) {
+        let wants_lines = || match self.pair.trades() {
+            true => !bulk::reads_take_lines(),
+            false => self.courier.wants_lines(len),
+        };
+        if len > INLINE && wants_lines() {
             let body = self.slot(self.me, self.round + 1, false).start().as_ptr();
             (0..len.min(PREFETCH))
                 .step_by(64)
@@ -214,7 +235,7 @@ impl Board {
         match awaited {
             Awaited::Flag { member, round, digest } => {
                 let flag = self.flag(member, round);
-                if self.joint.in_use {
+                if self.pair.is_joint() {
                     // The rank's next post goes into the same line.
                     prefetch_for_write(flag.as_ptr().cast());
                 }
@@ -225,9 +246,10 @@ impl Board {
                 is_ready
             }
             Awaited::Room { round, inline } => {
-                let needed = match self.joint.in_use {
-                    true => self.joint.needs(round),
-                    false => (round + 1).saturating_sub(if inline { HEADS } else { BODIES }),
+                let needed = match self.pair.is_joint() {
+                    true => self.pair.needs(round),
+                    false if inline || self.pair.trades() => (round + 1).saturating_sub(HEADS),
+                    false => (round + 1).saturating_sub(BODIES),
                 };
                 self.floor >= needed || self.raise_floor() >= needed
             }
@@ -256,7 +278,7 @@ impl Board {
         if self.is_ready(awaited) {
             return true;
         }
-        if self.joint.in_use {
+        if self.pair.is_joint() {
             // A look takes the line from the other rank, which needs a moment to write to it.
             std::hint::spin_loop();
         }

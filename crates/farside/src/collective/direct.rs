@@ -9,7 +9,7 @@ use super::algorithm::slice_position;
 use super::arithmetic::kernel_for;
 use super::board::{Awaited, Board};
 use super::call::{Buffers, Recipe};
-use super::joint::Writers;
+use super::pair::Venue;
 use super::patience::{Patience, Stall};
 use super::schedule::INLINE;
 use super::shape::Kind;
@@ -63,7 +63,7 @@ impl Round<'_> {
         let Buffers { input, output, in_place } = buffers;
         let (me, members) = (self.board.me, self.board.members);
         let block = |member: usize| output.skip(member * len).first(len);
-        self.board.begin(Writers::of(recipe.kind, recipe.root, len, members));
+        self.board.begin(Venue::of(recipe.kind, recipe.root, len, members));
         match recipe.kind {
             Kind::Broadcast if me == recipe.root => {
                 self.post(&[input])?;
@@ -151,7 +151,7 @@ impl Round<'_> {
         self.wait(Awaited::Room { round, inline })?;
         let mut rest = self.board.slot(self.board.me, round, inline);
         for &part in parts.iter().filter(|part| !part.is_empty()) {
-            self.board.courier.copy(rest, part);
+            self.board.fill(rest, part);
             rest = rest.skip(part.len());
         }
         self.board.publish(round, self.digest);

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::joint::Writers;
+use super::pair::Venue;
 use super::tuning::IN_FLIGHT;
 
 /// How many bytes fit in a slot's head, in the cache line of its flag.
@@ -77,7 +77,7 @@ pub(super) enum Step {
         from: Extent,
         stream: bool,
     },
-    /// The next two or three steps are copies, the first into the rank's slot, that may go on at once.
+    /// The next two or three steps are copies, the last into the rank's slot, that may go on at once.
     Weave(usize),
     Reduce {
         to: Extent,
@@ -112,8 +112,7 @@ pub(super) struct Schedule {
     pub scratch: usize,
     /// How many rounds of the board the call takes; the same for every member.
     pub rounds: u32,
-    /// Set if the call is short enough for the joint line.
-    pub writers: Option<Writers>,
+    pub venue: Venue,
     /// The ranks that it exchanges messages with.
     pub peers: Vec<usize>,
 }
@@ -160,6 +159,7 @@ pub(super) struct Builder {
     pub unit: usize,
     /// Whether results should bypass the caches.
     pub streaming: bool,
+    pub venue: Venue,
 }
 
 impl Builder {
@@ -172,6 +172,7 @@ impl Builder {
             me: rank,
             unit,
             streaming: false,
+            venue: Venue::Own,
         }
     }
 
@@ -323,6 +324,6 @@ impl Builder {
         self.await_sends(self.sends.started());
         self.schedule.peers.sort_unstable();
         self.schedule.peers.dedup();
-        self.schedule
+        Schedule { venue: self.venue, ..self.schedule }
     }
 }

@@ -19,6 +19,10 @@ pub(super) const HEADS: u64 = 32;
 pub(super) const BODIES: u64 = 8;
 /// How many rounds a rank posts before it reads the first. At most `BODIES / 2 - 1`.
 pub(super) const ROUNDS_AHEAD: usize = 2;
+/// The most bytes that one of two ranks posts in their joint line, of which it has half for two posts and their flags.
+pub(super) const BRIEF: usize = 8;
+/// After how many rounds one of two ranks writes where it has read.
+pub(super) const TRADED: u64 = ROUNDS_AHEAD as u64;
 /// What one of two ranks posts a round: small enough to stay in its cache.
 const PAIR_FRAGMENT: usize = 64 * KIB;
 /// What one of more ranks posts a round: large enough to be worth a context switch.
@@ -120,7 +124,7 @@ pub(super) const FORMER_TEAMS: usize = 64;
 
 /// What two builds must share for their schedules to fit together.
 pub(super) const FINGERPRINT: [usize; 20] = [
-    super::joint::BRIEF,
+    BRIEF,
     MOST_MEMBERS,
     LARGEST_ELEMENT,
     HEADS as usize,
@@ -143,5 +147,6 @@ pub(super) const FINGERPRINT: [usize; 20] = [
 ];
 
 const _: () = assert!(2 * ROUNDS_AHEAD + 2 <= BODIES as usize && BODIES <= HEADS);
+const _: () = assert!(4 * (size_of::<u64>() + BRIEF) <= 64);
 const _: () = assert!(DIRECT <= PAIR_FRAGMENT && DIRECT <= CROWD_FRAGMENT);
 const _: () = assert!(LARGEST_ELEMENT <= PAIR_FRAGMENT && LARGEST_ELEMENT <= CROWD_SLICE);

@@ -85,6 +85,17 @@ fn copy_in_vectors<const STREAM: bool>(_: SpanMut<'_>, _: Span<'_>) -> bool {
 /// On AMD's CPUs `rep movsb` never beats a loop, and is twenty times slower where the target lies
 /// up to 31 bytes further into its page than the source, as a `Vec` does. On Intel's it is the best.
 fn shuns_rep_movsb() -> bool {
+    is_amd()
+}
+
+/// Whether reading a line that another core has written also gives the right to write it.
+#[inline]
+pub(crate) fn reads_take_lines() -> bool {
+    is_amd()
+}
+
+#[inline]
+fn is_amd() -> bool {
     // The vendor's name starts in this register.
     static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
         cfg_select! {
@@ -110,9 +121,10 @@ pub(crate) struct Strand<'a> {
     pub stream: bool,
 }
 
-/// Makes copies that lie apart a line of each at a time, so that their waits for memory overlap.
+/// Makes copies a line of each at a time, so that their waits for memory overlap. They must lie apart,
+/// but the last may overwrite another's source, if both start at the same cache line.
 /// False if it did nothing, on a CPU where that is not known to beat `rep movsb`.
-pub(super) fn weave<const N: usize>(strands: [Strand<'_>; N]) -> bool {
+pub(crate) fn weave<const N: usize>(strands: [Strand<'_>; N]) -> bool {
     #[cfg(target_arch = "x86_64")]
     if shuns_rep_movsb() && is_x86_feature_detected!("avx2") {
         // SAFETY: the CPU has AVX2.
@@ -264,6 +276,31 @@ mod tests {
             // SAFETY: the CPU has AVX2.
             unsafe { weave_in_vectors(strands) };
             assert_eq!(targets, expected);
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[test]
+    fn the_last_woven_copy_may_overwrite_what_another_reads() {
+        #[repr(align(64))]
+        struct Slot([u8; 600]);
+
+        assert!(is_x86_feature_detected!("avx2"), "this test needs AVX2");
+        let mut random = fastrand::Rng::with_seed(3);
+        let (mut slot, mut result, mut next) = (Slot([0; 600]), [0; 664], [0; 600]);
+        for _ in 0..3000 {
+            random.fill(&mut next);
+            let (before, at) = (slot.0, random.usize(..64));
+            let [read, written] = [(); 2].map(|()| random.usize(..600));
+            let (shared, to) = (Span::of_mut(&mut slot.0), Span::of_mut(&mut result).skip(at));
+            let strands = [
+                Strand { to, from: shared.first(read).readable(), stream: random.bool() },
+                Strand { to: shared, from: Span::of(&next[..written]), stream: false },
+            ];
+            // SAFETY: the CPU has AVX2.
+            unsafe { weave_in_vectors(strands) };
+            assert_eq!(result[at..][..read], before[..read]);
+            assert_eq!(slot.0[..], [&next[..written], &before[written..]].concat());
         }
     }
 }

@@ -37,12 +37,12 @@ impl Courier {
         if from.len() < SHORTEST { to.copy_from(from) } else { self.copy_long(to, from) }
     }
 
-    /// As [`bulk::weave`], where the first strand is this courier's to carry.
+    /// As [`bulk::weave`], where the last strand is this courier's to carry.
     pub(crate) fn weave<const N: usize>(&self, mut strands: [Strand<'_>; N]) -> bool {
-        strands[0].stream = self.streams.get();
+        strands[N - 1].stream = self.streams.get();
         let is_woven = !self.is_timing() && bulk::weave(strands);
         if is_woven {
-            self.count(strands[0].from.len());
+            self.count(strands[N - 1].from.len());
         }
         is_woven
     }

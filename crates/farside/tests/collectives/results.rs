@@ -75,16 +75,19 @@ fn a_root_that_runs_ahead_overwrites_nothing_unread() {
 }
 
 #[test]
-fn two_ranks_mix_the_shortest_calls_in_any_order_form_and_pace() {
+fn two_ranks_mix_short_and_long_calls_in_any_order_form_and_pace() {
     let job = team_job(|team| {
         let me = team.rank();
         // Both ranks draw the same calls, and each its own forms and delays.
         let (mut shared, mut own) = (Rng::with_seed(7), Rng::with_seed(me as u64));
         let mut started = Vec::new();
         for call in 0..30_000 {
-            let (len, root) = ([0, 1, 8, 8, 9][shared.usize(..5)], shared.usize(..2));
+            let (len, root) = match shared.usize(..150) {
+                0 => ((64 << 10) * shared.usize(1..5) + [0, 20, 9000][call % 3], shared.usize(..2)),
+                _ => ([0, 1, 8, 8, 9, 57, 300][shared.usize(..7)], shared.usize(..2)),
+            };
             let block =
-                |rank: usize| (0..len).map(|at| (call * 3 + at + 100 * rank) as u8).collect();
+                |rank: usize| (0..len).map(|at| (call * 3 + at % 251 + 100 * rank) as u8).collect();
             let [first, second]: [Vec<u8>; 2] = [block(0), block(1)];
             let both = [&first[..], &second].concat();
             let sum: Vec<_> = first.iter().zip(&second).map(|(a, b)| a.wrapping_add(*b)).collect();
@@ -106,11 +109,11 @@ fn two_ranks_mix_the_shortest_calls_in_any_order_form_and_pace() {
                 started.push((team.start(&collective, input, output), expected, call));
             } else {
                 team.run(&collective, &input, &mut output).unwrap();
-                assert_eq!(output, expected, "call {call}, {collective:?}");
+                assert!(output == expected, "call {call}, {collective:?} of {len} bytes");
             }
         }
         for (pending, expected, call) in started {
-            assert_eq!(pending.wait().unwrap().1, expected, "call {call}");
+            assert!(pending.wait().unwrap().1 == expected, "call {call}");
         }
     });
     job.on(Layout::Shm).run(2);

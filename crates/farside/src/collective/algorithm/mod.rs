@@ -12,7 +12,7 @@ mod weave;
 pub(crate) use choice::{Algorithm, Forced};
 pub(super) use slots::slice_position;
 
-use super::joint::Writers;
+use super::pair::Venue;
 use super::schedule::{Builder, Extent, Schedule};
 use super::shape::{Blocks, Kind, Shape, Topology};
 use super::tuning::{LARGEST_ELEMENT, STREAMING};
@@ -32,21 +32,20 @@ pub(super) fn compile(
     // Only its two ends know the size of an alltoallv block, so ranks could not agree on rounds.
     let private_counts = shape.counts.as_ref().is_some_and(|counts| counts.received.is_some());
     let slots = forced.is_none() && shape.unit <= LARGEST_ELEMENT && !private_counts;
-    let mut writers = None;
     if size == 1 {
         b.copy(output, input);
     } else if slots && topology.hosts.len() == 1 {
-        by_slots(&mut b, shape, input, output);
         if shape.counts.is_none() {
-            writers = Writers::of(shape.kind, shape.root, shape.len, size);
+            b.venue = Venue::of(shape.kind, shape.root, shape.len, size);
         }
+        by_slots(&mut b, shape, input, output);
     } else if !(slots && leaders::compile(&mut b, shape, topology, input, output)) {
         by_messages(&mut b, shape, forced, input, output);
     }
     if shape.average {
         b.divide(output);
     }
-    Schedule { writers, ..b.finish() }
+    b.finish()
 }
 
 fn by_slots(b: &mut Builder, shape: &Shape, input: Extent, output: Extent) {

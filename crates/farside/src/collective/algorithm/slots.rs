@@ -5,6 +5,7 @@
 //! The blocking short cut in `direct` writes and reads the same bytes as a first round here.
 
 use super::weave::weave;
+use crate::collective::pair::Venue;
 use crate::collective::schedule::{Area, Builder, Extent, INLINE, Step, pieces};
 use crate::collective::shape::Blocks;
 use crate::collective::tuning::{ROUNDS_AHEAD, fragment, reduces_flat};
@@ -76,15 +77,22 @@ fn pipeline(
 ) {
     let first = b.take_rounds(count);
     for index in 0..count + ROUNDS_AHEAD {
-        let start = b.mark();
-        if index < count {
-            write(b, index, first + index);
+        let (start, behind) = (b.mark(), index.checked_sub(ROUNDS_AHEAD));
+        let write = |b: &mut Builder| (index < count).then(|| write(b, index, first + index));
+        let Some(behind) = behind else {
+            write(b);
+            continue;
+        };
+        // A traded body is written as soon as it has been read.
+        if b.venue == Venue::Traded {
+            read(b, behind, first + behind);
+            write(b);
+        } else {
+            write(b);
+            read(b, behind, first + behind);
         }
-        if let Some(index) = index.checked_sub(ROUNDS_AHEAD) {
-            read(b, index, first + index);
-            b.rewrite(start, weave);
-            b.push(Step::Release { rounds: (first + index + 1) as u32 });
-        }
+        b.rewrite(start, weave);
+        b.push(Step::Release { rounds: (first + behind + 1) as u32 });
     }
 }
 

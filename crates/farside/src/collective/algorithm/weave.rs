@@ -6,8 +6,9 @@
 use crate::collective::schedule::{Area, Step};
 use crate::collective::tuning::SHORTEST_WOVEN;
 
-/// Reorders `steps`, in which no copy depends on another, into waits, woven copies and the
-/// publication. Steps that do anything else, or that have too little to weave, stay as they are.
+/// Reorders `steps` into waits, woven copies and the publication. No copy may depend on another, except
+/// that one of two ranks may post over what it reads. Steps that do anything else, or that have too
+/// little to weave, stay as they are.
 pub(super) fn weave(steps: Vec<Step>) -> Vec<Step> {
     let (mut woven, mut posts, mut results, mut last) = (vec![], vec![], vec![], vec![]);
     for &step in &steps {
@@ -27,8 +28,8 @@ pub(super) fn weave(steps: Vec<Step>) -> Vec<Step> {
     for (index, &post) in posts.iter().enumerate() {
         let spare = rest.len() - (posts.len() - index);
         let (taken, left) = rest.split_at(1 + spare.min(1));
-        woven.extend([Step::Weave(1 + taken.len()), post]);
-        woven.extend(taken);
+        woven.push(Step::Weave(1 + taken.len()));
+        woven.extend(taken.iter().chain([&post]));
         rest = left;
     }
     woven.extend(last.iter().chain(rest));

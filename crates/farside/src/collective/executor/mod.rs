@@ -98,7 +98,7 @@ impl Executor {
         }
         let is_linked = self.transfers.connect(facts, task, &mut self.stall, patience)?;
         if is_linked && let Some(board) = &mut self.board {
-            board.begin(task.schedule.writers);
+            board.begin(task.schedule.venue);
         }
         Ok(is_linked)
     }
@@ -138,7 +138,7 @@ impl Executor {
                     }
                 }
                 Step::Copy { to: to @ Extent { area: Area::Slot { .. }, .. }, from, .. } => {
-                    memory.board().courier.copy(memory.target(to), memory.source(from));
+                    memory.board().fill(memory.target(to), memory.source(from));
                 }
                 Step::Copy { to, from, stream: false } => {
                     memory.target(to).copy_from(memory.source(from));
@@ -253,10 +253,10 @@ impl<'a> Memory<'a> {
             }
             _ => unreachable!("only copies are woven"),
         };
-        let courier = &self.board().courier;
+        let board = self.board();
         match copies {
-            [post, first] => courier.weave([post, first].map(strand)),
-            [post, first, second] => courier.weave([post, first, second].map(strand)),
+            [first, post] => board.weave([first, post].map(strand)),
+            [first, second, post] => board.weave([first, second, post].map(strand)),
             _ => false,
         }
     }

@@ -7,6 +7,7 @@ mod tests;
 
 use std::collections::{HashMap, VecDeque};
 
+use super::pair::{Pair, Venue};
 use super::schedule::{Area, Extent, INLINE, Schedule, Step};
 use super::shape::Topology;
 use super::tuning::{BODIES, HEADS, fragment};
@@ -149,7 +150,8 @@ impl Simulator<'_> {
             }
             Step::Divide(_) => unreachable!("the simulated calls only add"),
             Step::Claim { round, inline } => {
-                let depth = if inline { HEADS } else { BODIES };
+                let depth =
+                    if inline || own.schedule.venue == Venue::Traded { HEADS } else { BODIES };
                 return neighbours
                     .iter()
                     .all(|rank| self.ranks[*rank].released + depth > u64::from(round));
@@ -199,8 +201,13 @@ impl Simulator<'_> {
                     if inline { (HEADS, INLINE) } else { (BODIES, fragment(neighbours.len())) };
                 assert!(extent.offset + extent.len <= room, "{extent:?} overflows its slot");
                 assert!(self.ranks[me].released <= u64::from(round), "{extent:?} was released");
-                let owner = &mut self.ranks[neighbours[usize::from(member)]];
-                let words = owner.slots.entry((inline, u64::from(round) % depth)).or_default();
+                let (owner, index) = match self.ranks[me].schedule.venue {
+                    Venue::Traded if !inline => {
+                        (0, Pair::default().body(member.into(), round.into()) as u64)
+                    }
+                    _ => (usize::from(member), u64::from(round) % depth),
+                };
+                let words = self.ranks[neighbours[owner]].slots.entry((inline, index)).or_default();
                 words.resize(words.len().max(range.end), 0xbad);
                 words
             }
