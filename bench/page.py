@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Rewrites the comparison in docs/benchmarks.md, its plots, and the README's headline.
 
-    bench/page.py             builds farside and runs five rounds of bench/peers/run
+    bench/page.py             builds farside and runs five rounds of bench/peers/run, and twelve paired
     bench/page.py ROUNDS.txt  takes the output of rounds that have just run on this machine
 
 Run nothing else meanwhile.
@@ -21,6 +21,8 @@ from compare import Row, groups, read
 
 ROOT = Path(__file__).resolve().parent.parent
 ROUNDS = 5
+PAIRED_ROUNDS = 12
+PLACEMENTS = {"near": "shared cache", "far": "no shared cache"}
 TITLES = {"shm": "Shared memory, 2 ranks", "tcp": "TCP on loopback, 2 ranks", "crowded": "4 and 8 ranks on 2 cores"}
 
 
@@ -31,7 +33,8 @@ def output(*command: str | Path) -> str:
 
 def measure() -> str:
     output("cargo", "build", "--release")
-    return "".join(output(ROOT / "bench/peers/run") for _ in range(ROUNDS))
+    parts: list[list[str]] = [[]] * ROUNDS + [["paired"]] * PAIRED_ROUNDS
+    return "".join(output(ROOT / "bench/peers/run", *part) for part in parts)
 
 
 def setting(rows: list[Row]) -> str:
@@ -87,6 +90,25 @@ def table(rows: list[Row]) -> str:
     return "\n".join(lines)
 
 
+def paired_table(rows: list[Row]) -> str:
+    """A ratio is left out if a system was never timed in that placement, since that one may be the fastest."""
+    columns = [(transport, place) for transport in ("shm", "tcp") for place in PLACEMENTS]
+    found = {(row.transport, row.test, row.size): row for row in rows}
+
+    def cell(transport: str, place: str, test: str, size: int) -> str:
+        systems = {name for other in rows if other.transport.startswith(transport) for name in other.samples}
+        row = found.get((f"{transport}-{place}", test, size))
+        if row is None or row.peer is None or set(row.samples) != systems:
+            return "too few"
+        return f"{row.ratio:.2f}x ({len(row.samples['farside'])}, {len(row.samples[row.peer])})"
+
+    titles = [f"{transport}, {PLACEMENTS[place]}" for transport, place in columns]
+    lines = ["| Row | " + " | ".join(titles) + " |", "|---|" + "--:|" * len(columns)]
+    for (test, size), name in sorted({(row.test, row.size): label(row) for row in rows}.items()):
+        lines.append("| " + " | ".join([name, *(cell(*column, test, size) for column in columns)]) + " |")
+    return "\n".join(lines)
+
+
 def plot(title: str, rows: list[Row]) -> str:
     """A bar for each ratio, on a logarithmic axis that is anchored at 1."""
     ratios = [row.ratio or 1 for row in rows]
@@ -120,7 +142,8 @@ def replace(path: Path, text: str) -> None:
 
 def main() -> None:
     rows, failed = read((Path(sys.argv[1]).read_text() if sys.argv[1:] else measure()).splitlines())
-    rows = [row for row in rows if row.peer]
+    paired = [row for row in rows if "-" in row.transport]
+    rows = [row for row in rows if row.peer and row not in paired]
     if lacking := [label(row) for row in rows if row.ratio is None]:
         sys.exit(f"farside gave no figure for: {', '.join(lacking)}")
     parts = [setting(rows), summary(rows)]
@@ -130,6 +153,9 @@ def main() -> None:
         chosen = [row for row in rows if row.group == group]
         (ROOT / f"docs/plots/{group}.svg").write_text(plot(title, chosen))
         parts += [f"### {title}", f"![{title}](plots/{group}.svg)", table(chosen)]
+    if paired:
+        legend = "Each cell has the ratio of medians, and how many runs of farside and of the fastest peer it rests on."
+        parts += ["### Collectives of 2 ranks, in like placements", legend, paired_table(paired)]
     replace(ROOT / "docs/benchmarks.md", "\n\n".join(parts))
     replace(ROOT / "README.md", summary(rows))
 
