@@ -7,12 +7,48 @@ use std::ops;
 
 use super::{ElementType, Op};
 use crate::Plain;
-use crate::memory::reduce::{Kernel, Rule, map};
+use crate::memory::reduce::{Kernel, Rule, map, on_words};
 use crate::memory::shared::SpanMut;
 
-/// The kernel for `op` on `element`. Types that give the same bits share one. For floats, `op`
-/// must be one that takes them.
+/// For floats, `op` must be one that takes them.
+#[inline(always)]
 pub(super) fn kernel_for(element: ElementType, op: Op) -> Kernel {
+    (RULES[element as usize][op as usize].kernel)()
+}
+
+/// Combines the numbers that two words are made of, as the kernel would.
+#[inline(always)]
+pub(super) fn combine_words(element: ElementType, op: Op, left: u64, right: u64) -> u64 {
+    (RULES[element as usize][op as usize].words)(left, right)
+}
+
+/// A [`Rule`], compiled for spans and for single words.
+#[derive(Clone, Copy)]
+struct Compiled {
+    kernel: fn() -> Kernel,
+    words: fn(u64, u64) -> u64,
+}
+
+impl Compiled {
+    const fn of<R: Rule>() -> Self {
+        Self { kernel: Kernel::new::<R>, words: on_words::<R> }
+    }
+}
+
+static RULES: [[Compiled; Op::ALL.len()]; ElementType::ALL.len()] = {
+    let mut rules = [[rule_for(ElementType::U8, Op::Sum); _]; _];
+    let mut index = 0;
+    while index < ElementType::ALL.len() * Op::ALL.len() {
+        let (element, op) =
+            (ElementType::ALL[index / Op::ALL.len()], Op::ALL[index % Op::ALL.len()]);
+        rules[element as usize][op as usize] = rule_for(element, op);
+        index += 1;
+    }
+    rules
+};
+
+/// Types that give the same bits share one.
+const fn rule_for(element: ElementType, op: Op) -> Compiled {
     use ElementType::*;
     match element {
         U8 => integer::<u8, u8>(op),
@@ -30,24 +66,24 @@ pub(super) fn kernel_for(element: ElementType, op: Op) -> Kernel {
     }
 }
 
-fn integer<Unsigned: Integer, Ordered: Number>(op: Op) -> Kernel {
+const fn integer<Unsigned: Integer, Ordered: Number>(op: Op) -> Compiled {
     match op {
-        Op::BitAnd => Kernel::new::<BitAnd<u8>>(),
-        Op::BitOr => Kernel::new::<BitOr<u8>>(),
-        Op::BitXor => Kernel::new::<BitXor<u8>>(),
-        Op::And => Kernel::new::<And<Unsigned>>(),
-        Op::Or => Kernel::new::<Or<Unsigned>>(),
-        Op::Xor => Kernel::new::<Xor<Unsigned>>(),
+        Op::BitAnd => Compiled::of::<BitAnd<u8>>(),
+        Op::BitOr => Compiled::of::<BitOr<u8>>(),
+        Op::BitXor => Compiled::of::<BitXor<u8>>(),
+        Op::And => Compiled::of::<And<Unsigned>>(),
+        Op::Or => Compiled::of::<Or<Unsigned>>(),
+        Op::Xor => Compiled::of::<Xor<Unsigned>>(),
         _ => number::<Unsigned, Ordered>(op),
     }
 }
 
-fn number<Added: Number, Ordered: Number>(op: Op) -> Kernel {
+const fn number<Added: Number, Ordered: Number>(op: Op) -> Compiled {
     match op {
-        Op::Product => Kernel::new::<Product<Added>>(),
-        Op::Min => Kernel::new::<Min<Ordered>>(),
-        Op::Max => Kernel::new::<Max<Ordered>>(),
-        _ => Kernel::new::<Sum<Added>>(),
+        Op::Product => Compiled::of::<Product<Added>>(),
+        Op::Min => Compiled::of::<Min<Ordered>>(),
+        Op::Max => Compiled::of::<Max<Ordered>>(),
+        _ => Compiled::of::<Sum<Added>>(),
     }
 }
 

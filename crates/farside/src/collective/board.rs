@@ -272,6 +272,54 @@ impl Board {
         }
     }
 
+    #[inline(always)]
+    pub fn is_joint(&self) -> bool {
+        self.pair.is_joint()
+    }
+
+    /// The flag and the data that `member` has in the joint line in the present round.
+    #[inline(always)]
+    fn entry(&self, member: usize) -> &[AtomicU64; 2] {
+        // SAFETY: an entry is aligned and inside the mapping, and atomics may change under a reference.
+        unsafe { self.base.add(JOINT + Pair::entry(member, self.round)).cast().as_ref() }
+    }
+
+    /// Fills and publishes the member's entry. False if that is not known to be free.
+    #[inline(always)]
+    pub fn post_word(&mut self, word: u64, digest: u64) -> bool {
+        let round = self.round;
+        if self.floor < self.pair.needs(round) {
+            return false;
+        }
+        self.pair.occupy(round);
+        let [flag, data] = self.entry(self.me);
+        data.store(word, Relaxed);
+        flag.store(digest.wrapping_add(round), Release);
+        self.ring();
+        true
+    }
+
+    /// The other member's entry, unless spinning does not bring it.
+    #[inline(always)]
+    pub fn take_word(&mut self, digest: u64) -> Option<u64> {
+        let ([flag, data], expected) = (self.entry(self.me ^ 1), digest.wrapping_add(self.round));
+        let (mut spins, mut pauses) = (self.spins, 2);
+        loop {
+            // The rank's next post goes into the same line.
+            prefetch_for_write(flag.as_ptr().cast());
+            if flag.load(Acquire) == expected {
+                break;
+            }
+            spins = spins.checked_sub(1)?;
+            // A look takes the line from the other rank, which needs a moment to write to it.
+            (0..pauses).for_each(|_| std::hint::spin_loop());
+            pauses = 1;
+        }
+        let word = data.load(Relaxed);
+        self.all_have_begun();
+        Some(word)
+    }
+
     /// The first stage of a wait, with no system call and no clock.
     #[inline(always)]
     pub fn spin(&mut self, awaited: Awaited) -> bool {

@@ -5,27 +5,47 @@
 //! bytes costs one cache line handed over. It writes and reads just what `algorithm::slots` would,
 //! so other ranks may make the same call in any form.
 
+use zerocopy::IntoBytes;
+
 use super::algorithm::slice_position;
-use super::arithmetic::kernel_for;
+use super::arithmetic::{combine_words, kernel_for};
 use super::board::{Awaited, Board};
 use super::call::{Buffers, Recipe};
 use super::pair::Venue;
 use super::patience::{Patience, Stall};
 use super::schedule::INLINE;
 use super::shape::Kind;
+use super::signature::Signature;
 use super::state::Facts;
 use super::tuning::{DIRECT, reduces_flat};
+use super::{ElementType, Op};
 use crate::Result;
 use crate::memory::shared::Span;
 
+/// A call that the short cut takes. It is copied out of the recipe before the team is locked, since
+/// the compiler forgets at a lock what it knew of memory.
+#[derive(Clone, Copy)]
+pub(super) struct Short {
+    pub signature: Signature,
+    kind: Kind,
+    root: usize,
+    reduction: Option<(ElementType, Op)>,
+    /// The bytes of a block.
+    len: usize,
+}
+
+impl Short {
+    #[inline(always)]
+    pub fn of(recipe: &Recipe, buffers: &Buffers, rank: usize, size: usize) -> Option<Self> {
+        let len = block_len(recipe, buffers, rank, size)?;
+        let (kind, root, reduction) = (recipe.kind, recipe.root, recipe.element.zip(recipe.op()));
+        Some(Self { signature: recipe.signature_for(len), kind, root, reduction, len })
+    }
+}
+
 /// The bytes of a block, if the call is valid and one that the short cut takes.
 #[inline(always)]
-pub(super) fn block_len(
-    recipe: &Recipe,
-    buffers: &Buffers,
-    rank: usize,
-    size: usize,
-) -> Option<usize> {
+fn block_len(recipe: &Recipe, buffers: &Buffers, rank: usize, size: usize) -> Option<usize> {
     let (input, output, in_place) = (buffers.input.len(), buffers.output.len(), buffers.in_place);
     if recipe.counts.is_some() || recipe.unit == 0 || recipe.unit > INLINE {
         return None;
@@ -35,7 +55,7 @@ pub(super) fn block_len(
         Kind::Broadcast => (output, recipe.root < size && (input == output || rank != recipe.root)),
         Kind::Allreduce => {
             let (op, element) = recipe.op().zip(recipe.element)?;
-            let valid = op != super::Op::Average && (op.takes_floats() || !element.is_float());
+            let valid = op != Op::Average && (op.takes_floats() || !element.is_float());
             (input, valid && input == output && reduces_flat(size, input))
         }
         Kind::Allgather if !in_place => (input, input.checked_mul(size) == Some(output)),
@@ -57,15 +77,97 @@ pub(super) struct Round<'a> {
 }
 
 impl Round<'_> {
-    /// `len` is what [`block_len`] gave.
     #[inline(always)]
-    pub fn run(mut self, recipe: &Recipe, buffers: Buffers, len: usize) -> Result<()> {
+    pub fn run(mut self, short: Short, buffers: Buffers) -> Result<()> {
+        self.board.begin(Venue::of(short.kind, short.root, short.len, self.board.members));
+        match self.board.is_joint() {
+            true => self.in_joint_line(short, buffers)?,
+            false => self.in_slots(short, buffers)?,
+        }
+        self.board.round += 1;
+        self.board.release(self.board.round);
+        Ok(())
+    }
+
+    /// The data stays in registers. A rank that is quick enough ends this call and posts its next
+    /// before the other takes the line back, so that one hand-over serves two calls.
+    #[inline(always)]
+    fn in_joint_line(&mut self, short: Short, buffers: Buffers) -> Result<()> {
+        let Short { kind, root, reduction, len, .. } = short;
+        let Buffers { input, output, in_place } = buffers;
+        let (own, others) = (self.board.me % 2 * len, (self.board.me ^ 1) % 2 * len);
+        let load = |from: Span<'_>| {
+            let mut word = 0_u64;
+            Span::of_mut(word.as_mut_bytes()).copy_from(from.first(len));
+            word
+        };
+        let store = |at: usize, word: u64| {
+            output.skip(at).first(len).copy_from(Span::of(word.as_bytes()));
+        };
+        match kind {
+            Kind::Broadcast if self.board.me == root => {
+                self.post_word(load(input))?;
+                if !in_place {
+                    output.copy_from(input);
+                }
+            }
+            Kind::Broadcast => store(0, self.take_word()?),
+            Kind::Allreduce => {
+                let word = load(input);
+                self.post_word(word)?;
+                let other = self.take_word()?;
+                if let Some((element, op)) = reduction {
+                    store(0, combine_words(element, op, word, other));
+                }
+            }
+            Kind::Allgather => {
+                let word = load(if in_place { input.skip(own) } else { input });
+                self.post_word(word)?;
+                store(own, word);
+                store(others, self.take_word()?);
+            }
+            Kind::Alltoall => {
+                self.post_word(load(input.skip(others)))?;
+                store(own, load(input.skip(own)));
+                store(others, self.take_word()?);
+            }
+            _ => {
+                self.post_word(0)?;
+                self.take_word()?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn post_word(&mut self, word: u64) -> Result<()> {
+        while !self.board.post_word(word, self.digest) {
+            let room = Awaited::Room { round: self.board.round, inline: true };
+            wait_for_room(self.facts, self.board, self.call, room)?;
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn take_word(&mut self) -> Result<u64> {
+        loop {
+            if let Some(word) = self.board.take_word(self.digest) {
+                return Ok(word);
+            }
+            let (member, round) = (self.board.me ^ 1, self.board.round);
+            let flag = Awaited::Flag { member, round, digest: self.digest };
+            wait_long(self.facts, self.board, self.call, flag)?;
+        }
+    }
+
+    #[inline(always)]
+    fn in_slots(&mut self, short: Short, buffers: Buffers) -> Result<()> {
+        let Short { kind, root, reduction, len, .. } = short;
         let Buffers { input, output, in_place } = buffers;
         let (me, members) = (self.board.me, self.board.members);
         let block = |member: usize| output.skip(member * len).first(len);
-        self.board.begin(Venue::of(recipe.kind, recipe.root, len, members));
-        match recipe.kind {
-            Kind::Broadcast if me == recipe.root => {
+        match kind {
+            Kind::Broadcast if me == root => {
                 self.post(&[input])?;
                 if !in_place {
                     output.copy_from(input);
@@ -73,13 +175,12 @@ impl Round<'_> {
             }
             Kind::Broadcast => {
                 self.board.prefetch_next(len);
-                self.expect(recipe.root)?;
-                output.copy_from(self.slot(recipe.root, len));
+                self.expect(root)?;
+                output.copy_from(self.slot(root, len));
             }
             Kind::Allreduce => {
                 self.post(&[input])?;
-                let kernel =
-                    recipe.element.zip(recipe.op()).map(|(element, op)| kernel_for(element, op));
+                let kernel = reduction.map(|(element, op)| kernel_for(element, op));
                 self.expect_all()?;
                 // In place, the first two members' data has overwritten a later member's by its turn.
                 let own = (me < 2 || !in_place).then_some(input);
@@ -119,8 +220,6 @@ impl Round<'_> {
                 self.expect_all()?;
             }
         }
-        self.board.round += 1;
-        self.board.release(self.board.round);
         Ok(())
     }
 
@@ -181,6 +280,11 @@ impl Round<'_> {
             wait_long(self.facts, self.board, self.call, awaited)
         }
     }
+}
+
+#[cold]
+fn wait_for_room(facts: &Facts, board: &mut Board, call: u64, room: Awaited) -> Result<()> {
+    if board.spin(room) { Ok(()) } else { wait_long(facts, board, call, room) }
 }
 
 #[cold]

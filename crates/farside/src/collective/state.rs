@@ -9,7 +9,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use super::algorithm::{Forced, compile};
 use super::board::Board;
 use super::call::{Buffers, Recipe};
-use super::direct::{self, Round};
+use super::direct::{Round, Short};
 use super::executor::{Executor, Task};
 use super::ledger::{Ledger, Verdict};
 use super::mesh::Mesh;
@@ -129,8 +129,7 @@ impl State {
         let ledger = &*self.facts.ledger;
         if self.direct_kinds >> recipe.kind as u16 & 1 == 1
             && self.facts.birth.is_here()
-            && let Some(len) =
-                direct::block_len(recipe, &buffers, ledger.rank, ledger.members.len())
+            && let Some(short) = Short::of(recipe, &buffers, ledger.rank, ledger.members.len())
         {
             let mut guard = self.lane();
             let (lane, call) = (&mut *guard, ledger.issued());
@@ -139,11 +138,10 @@ impl State {
                 && let Some(board) =
                     lane.executor.as_mut().and_then(|executor| executor.board.as_mut())
             {
-                let signature = recipe.signature_for(len);
-                lane.digest = signature.after(lane.digest);
-                ledger.record(call, signature, lane.digest);
-                Round { facts: &self.facts, board, call, digest: lane.digest }
-                    .run(recipe, buffers, len)?;
+                let digest = short.signature.after(lane.digest);
+                lane.digest = digest;
+                ledger.record(call, short.signature, digest);
+                Round { facts: &self.facts, board, call, digest }.run(short, buffers)?;
                 ledger.finish(call);
                 return Ok(());
             }

@@ -118,6 +118,17 @@ unsafe fn combine<R: Rule>(
     }
 }
 
+/// Combines the numbers that two words are made of.
+pub(crate) fn on_words<R: Rule>(left: u64, right: u64) -> u64 {
+    let mut to = 0_u64;
+    // SAFETY: each word has that many bytes, and any bytes are a valid `u64`.
+    unsafe {
+        let (left, right) = ((&raw const left).cast(), (&raw const right).cast());
+        combine::<R>((&raw mut to).cast(), left, right, size_of::<u64>());
+    }
+    to
+}
+
 /// As [`Kernel::combine`], with a user's function. That may branch on a value, so each is made private first.
 pub(crate) fn combine_with<T: Plain>(
     function: impl Fn(T, T) -> T,

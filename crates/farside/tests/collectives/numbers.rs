@@ -92,6 +92,35 @@ fn a_nan_on_any_rank_wins_and_negative_zero_is_the_lesser() {
 }
 
 #[test]
+fn two_ranks_get_the_same_bits_from_a_few_elements_as_from_many() {
+    let job = team_job(|team| {
+        use {ElementType::*, Op::*};
+        let mut rng = fastrand::Rng::with_seed(team.rank() as u64);
+        let ops = [Sum, Product, Min, Max, Average, BitAnd, BitOr, BitXor, And, Or, Xor];
+        let integers = [U8, I8, U16, I16, U32, I32, U64, I64].map(|element| (element, &ops[..]));
+        let floats = [F16, Bf16, F32, F64].map(|element| (element, &ops[..5]));
+        for (element, ops) in integers.into_iter().chain(floats) {
+            // As floats, these are zeros of both signs, NaNs, and any number.
+            let mut word = || [0, 1 << 63, u64::MAX, rng.u64(..)][rng.usize(..6).min(3)];
+            let input: Vec<u8> = (0..60).flat_map(|_| word().to_ne_bytes()).collect();
+            for &op in ops {
+                let allreduce = Collective::allreduce(op).elements(element);
+                let mut whole = input.clone();
+                team.run_in_place(&allreduce, &mut whole).unwrap();
+                for len in (element.size()..=8).step_by(element.size()) {
+                    let mut pieces = input.clone();
+                    for piece in pieces.chunks_mut(len) {
+                        team.run_in_place(&allreduce, piece).unwrap();
+                    }
+                    assert_eq!(pieces, whole, "{op:?} on {element}, {len} bytes at a time");
+                }
+            }
+        }
+    });
+    job.on(Layout::Shm).run(2);
+}
+
+#[test]
 fn floats_that_nearly_cancel_give_the_same_bits_on_all_ranks_in_all_runs() {
     let job = team_job(|team| {
         for count in [3, 3000, 100_000] {
