@@ -30,6 +30,13 @@ pub(super) struct History {
     pub finished: u64,
 }
 
+impl History {
+    /// How many calls the rank has made.
+    fn end(&self) -> u64 {
+        self.first.saturating_add(self.calls.len() as u64)
+    }
+}
+
 pub(super) struct Ledger {
     /// The same on all ranks, and on no other team.
     pub id: u64,
@@ -56,6 +63,8 @@ struct State {
     told: bool,
     /// The last rank to answer a stalled one, and how many calls it had finished.
     answer: Option<(usize, u64)>,
+    /// How many calls both this rank and its parent had made when they last compared them.
+    compared: u64,
     /// The last calls of the ranks that this one has seen leave.
     left: HashMap<usize, History>,
 }
@@ -136,8 +145,13 @@ impl Ledger {
 
     /// Finds the first call on which `rank` and this one are seen to disagree.
     pub fn compare(&self, rank: usize, theirs: &History) -> Option<Verdict> {
-        lock(&self.state).answer = Some((rank, theirs.finished));
         let ours = self.history();
+        let mut state = lock(&self.state);
+        state.answer = Some((rank, theirs.finished));
+        if self.parent == Some(rank) {
+            state.compared = state.compared.max(ours.end().min(theirs.end()));
+        }
+        drop(state);
         let (call, (own, _), (other, _)) =
             (ours.first..).zip(ours.calls).find_map(|(call, own)| {
                 let other =
@@ -162,15 +176,19 @@ impl Ledger {
         lock(&self.state).answer.is_some_and(|(who, finished)| who == rank && finished > call)
     }
 
-    /// Whether this rank is between calls, and its last one, having a root, may have ended with no
-    /// word from `rank`.
-    pub fn rests_unconfirmed(&self, rank: usize) -> bool {
-        let Some(last) = self.finished().checked_sub(1) else { return false };
+    /// Whether the latest call has a root, so that it may end with no word from the parent, and has
+    /// not been compared with the parent's.
+    pub fn is_unconfirmed(&self) -> bool {
+        let Some(last) = self.issued().checked_sub(1) else { return false };
         let form = self.calls[last as usize % HISTORY][0].load(Relaxed);
-        self.issued() == last + 1
-            && self.allows(last + 1)
+        self.allows(last + 1)
             && Signature { form, size: 0 }.kind().is_some_and(Kind::has_root)
-            && !self.has_passed(rank, last)
+            && lock(&self.state).compared <= last
+    }
+
+    /// What `rank` said of its calls when it left, if it has.
+    pub fn last_calls_of(&self, rank: usize) -> Option<History> {
+        lock(&self.state).left.get(&rank).cloned()
     }
 
     /// The error for a rank that has passed `call`, and is still awaited in it.
@@ -196,8 +214,7 @@ impl Ledger {
 
     /// Why `call` cannot get what it needs from `rank`, whose link has ended with `cause`.
     pub fn explain_silence(&self, rank: usize, call: u64, cause: &Error) -> Error {
-        let history = lock(&self.state).left.get(&rank).cloned();
-        match history.map(|history| self.compare(rank, &history)) {
+        match self.last_calls_of(rank).map(|history| self.compare(rank, &history)) {
             Some(Some(verdict)) => verdict.error,
             Some(None) => self.unsent(rank, call),
             None if cause.kind() == ErrorKind::PeerLost => self.lost(rank, cause),

@@ -1,8 +1,8 @@
-//! Ranks that die, stop, leave, abort or disagree. Time limits are five times what is promised.
+//! Ranks that die, stop, leave or abort. Time limits are five times what is promised.
 
 use std::time::{Duration, Instant};
 
-use farside::{Collective, ErrorKind, Op, Result, Team};
+use farside::{Collective, ErrorKind, Op, Team};
 use rustix::process::Signal;
 
 use crate::job::{LAYOUTS, Layout, Ranks, hold, report, team_job, variable};
@@ -135,136 +135,6 @@ fn an_abort_from_another_thread_ends_the_wait_of_every_rank() {
                 "{error}"
             );
         }
-        ranks.finish();
-    }
-}
-
-/// A call in which the odd rank differs from the rest, and words that the error must have.
-type Disagreement = (fn(&Team, bool) -> Result<()>, [&'static str; 2]);
-
-const DISAGREEMENTS: [Disagreement; 10] = [
-    (
-        |team, odd| if odd { team.barrier() } else { team.allreduce(&mut [0u8], Op::Sum) },
-        ["operation", "barrier"],
-    ),
-    (
-        |team, odd| team.allreduce(&mut vec![0u32; 5 + usize::from(odd)], Op::Sum),
-        ["count", " 6 on rank 2"],
-    ),
-    (
-        |team, odd| team.allreduce(&mut vec![0u32; if odd { 0 } else { 1 << 18 }], Op::Sum),
-        ["count", "262144"],
-    ),
-    (
-        |team, odd| team.allreduce(&mut [0u8], if odd { Op::Min } else { Op::Sum }),
-        ["operator", "Min on rank 2"],
-    ),
-    (
-        |team, odd| {
-            if odd { team.broadcast(&mut [0f32], 0) } else { team.broadcast(&mut [0i32], 0) }
-        },
-        ["type", "f32 on rank 2"],
-    ),
-    (|team, odd| team.broadcast(&mut [0u8], if odd { 2 } else { 0 }), ["root", "2 on rank 2"]),
-    (|team, odd| team.broadcast(&mut [0u8], if odd { 0 } else { 2 }), ["root", "0 on rank 2"]),
-    (
-        |team, odd| {
-            team.run_in_place(
-                &Collective::allgatherv(if odd { &[2, 1, 1, 1] } else { &[1, 2, 1, 1] }),
-                &mut [0u8; 5],
-            )
-        },
-        ["list of counts", "allgatherv"],
-    ),
-    (
-        |team, odd| {
-            let sent = [if odd { 0 } else { 1 }, 1, 1, 1];
-            team.run(
-                &Collective::alltoallv(&sent, &[1; 4]),
-                &vec![0u8; sent.iter().sum()],
-                &mut [0; 4],
-            )
-        },
-        ["rank 2 sends 0", "rank 0 expects 1"],
-    ),
-    (
-        |team, odd| {
-            let sent = [1, 1, 1, if odd { 2 << 20 } else { 1 }];
-            team.run(
-                &Collective::alltoallv(&sent, &[1; 4]),
-                &vec![0u8; sent.iter().sum()],
-                &mut [0; 4],
-            )
-        },
-        ["rank 2 sends more than 1", "rank 3 expects 1"],
-    ),
-];
-
-#[test]
-fn ranks_that_disagree_all_learn_what_differed() {
-    let job = team_job(|whole| {
-        // Each case has a team and a thread of its own, since each stalls for a second.
-        let teams = DISAGREEMENTS.map(|_| whole.split(0, 0).unwrap());
-        std::thread::scope(|scope| {
-            for (team, (call, words)) in teams.iter().zip(DISAGREEMENTS) {
-                scope.spawn(move || {
-                    // A rank that only sends learns at its next call.
-                    let error =
-                        call(team, team.rank() == 2).and_then(|()| team.barrier()).unwrap_err();
-                    assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
-                    assert!(
-                        words.iter().all(|words| error.to_string().contains(words)),
-                        "{words:?}: {error}"
-                    );
-                });
-            }
-        });
-        whole.barrier().unwrap();
-    });
-    for ranks in LAYOUTS.map(|layout| job.on(layout).start(4, 0..4)) {
-        ranks.finish();
-    }
-}
-
-#[test]
-fn ranks_that_disagree_and_only_send_learn_of_it_without_another_call() {
-    let job = team_job(|whole| {
-        let teams = [(); 3].map(|()| whole.split(0, 0).unwrap());
-        let (me, other) = (whole.rank(), 1 - whole.rank());
-        // Rank 1 asks before rank 0 has made the calls.
-        std::thread::sleep(Duration::from_millis(if me == 0 { 2500 } else { 0 }));
-        teams[0].broadcast(&mut [me], me).unwrap();
-        teams[1].reduce(&mut [1u8; 100], Op::Sum, other).unwrap();
-        teams[2].broadcast(&mut [me], 1).unwrap();
-        for team in &teams[..2] {
-            while team.check().is_ok() {
-                std::thread::sleep(Duration::from_millis(20));
-            }
-            let error = team.check().unwrap_err();
-            assert!(error.kind() == ErrorKind::Mismatch, "{error}");
-            assert!(error.to_string().contains("the root is"), "{error}");
-        }
-        teams[2].barrier().unwrap();
-    });
-    for ranks in [Layout::Shm, Layout::Tcp].map(|layout| job.on(layout).start(2, 0..2)) {
-        ranks.finish();
-    }
-}
-
-#[test]
-fn a_sender_that_disagrees_and_runs_far_ahead_hangs_nobody() {
-    let job = team_job(|team| {
-        if team.rank() == 0 {
-            _ = (0..300).try_for_each(|_| team.broadcast(&mut [0u8], 0));
-            hold();
-        } else {
-            report(format_args!("{:?}", team.broadcast(&mut [0u16], 0).unwrap_err().kind()));
-        }
-    });
-    for ranks in [Layout::Shm, Layout::Tcp]
-        .map(|layout| job.on(layout).env("FARSIDE_PEER_TIMEOUT", "2s").start(2, 0..2))
-    {
-        assert_eq!(ranks.0[1].next_report(), "Mismatch");
         ranks.finish();
     }
 }

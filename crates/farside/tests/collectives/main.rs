@@ -3,6 +3,7 @@
 #![allow(clippy::redundant_closure, reason = "a job finds its test by the name of a closure")]
 
 mod background;
+mod disagreements;
 mod failures;
 mod hosts;
 mod job;

@@ -52,12 +52,12 @@ impl News {
         let Some(rank) = ledger.rank_of(sender) else { return };
         let verdict = match reason {
             Reason::Leaving => Some(ledger.see_off(rank, history)),
-            Reason::Stalled | Reason::Answer => ledger.compare(rank, &history),
+            _ => ledger.compare(rank, &history),
         };
         if let Some(verdict) = verdict {
             self.condemn(ledger, verdict, None);
         }
-        if reason == Reason::Stalled {
+        if matches!(reason, Reason::Stalled | Reason::Unconfirmed) {
             // The sender may have been out of reach when the verdict went round.
             if let Some(verdict) = ledger.verdict_on(u64::MAX) {
                 self.links.send([endpoint], &Notice::Failed { team: ledger.id, verdict });
@@ -67,7 +67,7 @@ impl News {
     }
 
     /// `source` is the rank that the verdict came from, and need not be told.
-    fn condemn(&self, ledger: &Ledger, verdict: Verdict, source: Option<usize>) {
+    pub fn condemn(&self, ledger: &Ledger, verdict: Verdict, source: Option<usize>) {
         if ledger.condemn(verdict.clone()) {
             let wanted = |rank| Some(rank) != source && ledger.rank_of(rank).is_some();
             self.links.spread(&Notice::Failed { team: ledger.id, verdict }, wanted);

@@ -22,11 +22,13 @@ pub(super) enum Notice {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Reason {
-    /// The sender has waited or rested long, and wants the receiver's calls in return.
+    /// The sender has waited long, and wants the receiver's calls in return.
     Stalled,
     Answer,
     /// The sender will finish no more calls.
     Leaving,
+    /// The sender wants the receiver's calls too, but needs nothing else of it.
+    Unconfirmed,
 }
 
 impl Notice {
@@ -67,7 +69,8 @@ impl Notice {
             },
             2 => Self::Calls {
                 team: r.number()?,
-                reason: *[Reason::Stalled, Reason::Answer, Reason::Leaving].get(r.index()?)?,
+                reason: *[Reason::Stalled, Reason::Answer, Reason::Leaving, Reason::Unconfirmed]
+                    .get(r.index()?)?,
                 history: History {
                     first: r.number()?,
                     finished: r.number()?,

@@ -112,7 +112,7 @@ impl Steward {
             self.dials.iter().filter(|(_, dial)| is_due(dial)).map(|(rank, _)| *rank).collect();
         due.into_iter().for_each(|rank| self.advance_dial(rank));
         self.news.end_grace(now);
-        self.audit.run(&self.links, now);
+        self.audit.run(&self.links, &self.news, now);
     }
 
     fn waker(&self, event: Event) -> Waker {
