@@ -35,6 +35,8 @@ const FLAT_REDUCTION: usize = 32 * KIB;
 pub(super) const DIRECT: usize = 16 * KIB;
 /// While it waits, such a call fetches up to this many bytes of its next slot for writing.
 pub(super) const PREFETCH: usize = 4 * KIB;
+/// From this length, a broadcast between two ranks is a message: a ring carries a one-way stream faster than slots.
+pub(super) const PAIR_MESSAGE: usize = 32 * KIB;
 /// Copies of at least this length are made side by side.
 pub(super) const SHORTEST_WOVEN: usize = 8 * KIB;
 /// Results bypass the caches when the ranks of a host write more than this between them.
@@ -123,7 +125,7 @@ pub(super) const NEXT_ADDRESS: Duration = Duration::from_secs(1);
 pub(super) const FORMER_TEAMS: usize = 64;
 
 /// What two builds must share for their schedules to fit together.
-pub(super) const FINGERPRINT: [usize; 20] = [
+pub(super) const FINGERPRINT: [usize; 21] = [
     BRIEF,
     MOST_MEMBERS,
     LARGEST_ELEMENT,
@@ -131,6 +133,7 @@ pub(super) const FINGERPRINT: [usize; 20] = [
     BODIES as usize,
     ROUNDS_AHEAD,
     PAIR_FRAGMENT,
+    PAIR_MESSAGE,
     CROWD_FRAGMENT,
     CROWD_SLICE,
     FLAT_REDUCTION,
@@ -148,5 +151,5 @@ pub(super) const FINGERPRINT: [usize; 20] = [
 
 const _: () = assert!(2 * ROUNDS_AHEAD + 2 <= BODIES as usize && BODIES <= HEADS);
 const _: () = assert!(4 * (size_of::<u64>() + BRIEF) <= 64);
-const _: () = assert!(DIRECT <= PAIR_FRAGMENT && DIRECT <= CROWD_FRAGMENT);
+const _: () = assert!(DIRECT <= PAIR_FRAGMENT && DIRECT <= CROWD_FRAGMENT && DIRECT < PAIR_MESSAGE);
 const _: () = assert!(LARGEST_ELEMENT <= PAIR_FRAGMENT && LARGEST_ELEMENT <= CROWD_SLICE);

@@ -111,6 +111,35 @@ fn ranks_that_disagree_and_only_send_learn_of_it_without_another_call() {
     }
 }
 
+#[test]
+fn two_ranks_learn_of_a_disagreement_between_short_and_long_broadcasts() {
+    // Each rank's length and root, and what differs.
+    const CASES: [([(usize, usize); 2], &str); 5] = [
+        ([(100, 0), (1 << 20, 0)], "the count is"),
+        ([(1 << 20, 0), (100, 0)], "the count is"),
+        ([(32 << 10, 0), ((32 << 10) - 1, 0)], "the count is"),
+        ([(1 << 20, 0), (1 << 20, 1)], "the root is"),
+        ([(1 << 20, 1), (1 << 20, 0)], "the root is"),
+    ];
+    let job = team_job(|whole| {
+        let teams = CASES.map(|_| whole.split(0, 0).unwrap());
+        std::thread::scope(|scope| {
+            for (team, (calls, words)) in teams.iter().zip(CASES) {
+                let (len, root) = calls[team.rank()];
+                scope.spawn(move || {
+                    let outcome = team.broadcast(&mut vec![0u8; len], root);
+                    assert!(outcome.is_err() || team.rank() == root);
+                    let error = outcome.and_then(|()| team.barrier()).unwrap_err();
+                    assert_eq!(error.kind(), ErrorKind::Mismatch, "{error}");
+                    assert!(error.to_string().contains(words), "{words}: {error}");
+                });
+            }
+        });
+        whole.barrier().unwrap();
+    });
+    job.on(Layout::Shm).run(2);
+}
+
 /// Repeats `call` until it fails.
 fn assert_roots_differ(mut call: impl FnMut() -> Result<()>) {
     let error = loop {

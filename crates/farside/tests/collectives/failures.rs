@@ -105,6 +105,19 @@ fn a_rank_that_leaves_early_fails_only_the_calls_that_it_missed() {
 }
 
 #[test]
+fn a_long_broadcast_reaches_the_other_of_two_ranks_whose_root_leaves_at_once() {
+    let job = team_job(|team| {
+        let mut data = vec![team.rank() as u8 + 1; 40 << 10];
+        // The first connects the ranks, so that the second need not wait for its reader.
+        team.broadcast(&mut data.clone(), 0).unwrap();
+        std::thread::sleep(Duration::from_millis(400) * team.rank() as u32);
+        team.broadcast(&mut data, 0).unwrap();
+        assert!(data.iter().all(|byte| *byte == 1));
+    });
+    job.on(Layout::Shm).run(2);
+}
+
+#[test]
 fn an_abort_from_another_thread_ends_the_wait_of_every_rank() {
     let job = team_job(|team| {
         team.barrier().unwrap();

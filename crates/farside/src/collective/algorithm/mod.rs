@@ -15,7 +15,7 @@ pub(super) use slots::slice_position;
 use super::pair::Venue;
 use super::schedule::{Builder, Extent, Schedule};
 use super::shape::{Blocks, Kind, Shape, Topology};
-use super::tuning::{LARGEST_ELEMENT, STREAMING};
+use super::tuning::{LARGEST_ELEMENT, PAIR_MESSAGE, STREAMING};
 
 /// The steps that `rank` takes in a call. Every choice rests on what all ranks know alike.
 pub(super) fn compile(
@@ -31,7 +31,8 @@ pub(super) fn compile(
     let forced = forced.get(shape.kind);
     // Only its two ends know the size of an alltoallv block, so ranks could not agree on rounds.
     let private_counts = shape.counts.as_ref().is_some_and(|counts| counts.received.is_some());
-    let slots = forced.is_none() && shape.unit <= LARGEST_ELEMENT && !private_counts;
+    let is_message = size == 2 && shape.kind == Kind::Broadcast && shape.len >= PAIR_MESSAGE;
+    let slots = forced.is_none() && shape.unit <= LARGEST_ELEMENT && !private_counts && !is_message;
     if size == 1 {
         b.copy(output, input);
     } else if slots && topology.hosts.len() == 1 {
