@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Rewrites the comparison in docs/benchmarks.md, its plots, and the README's headline.
 
-    bench/page.py             builds farside and runs five rounds of bench/peers/run, and 24 paired
+    bench/page.py             builds farside and runs 15 rounds of bench/peers/run, and 24 paired
     bench/page.py ROUNDS.txt  takes the output of rounds that have just run on this machine
 
 Run nothing else meanwhile.
@@ -20,7 +20,7 @@ from pathlib import Path
 from compare import Row, groups, read
 
 ROOT = Path(__file__).resolve().parent.parent
-ROUNDS = 5
+ROUNDS = 15
 PAIRED_ROUNDS = 24
 PLACEMENTS = {"near": "shared cache", "far": "no shared cache"}
 TITLES = {"shm": "Shared memory, 2 ranks", "tcp": "TCP on loopback, 2 ranks", "crowded": "4 and 8 ranks on 2 cores"}
