@@ -25,15 +25,19 @@ impl Timing {
     pub fn of(seconds: f64, mut batch: impl FnMut(u64) -> Result<f64>) -> Result<Self> {
         let mut rounds = 1;
         batch(rounds)?;
-        let estimate = loop {
-            let elapsed = batch(rounds)?;
-            if elapsed >= seconds / 16.0 {
-                break elapsed / rounds as f64;
-            }
+        let mut elapsed = batch(rounds)?;
+        while elapsed < seconds / 16.0 {
             rounds *= 2;
-        };
-        let rounds = ((seconds / estimate) as u64).max(2);
-        Ok(Self { seconds: batch(rounds)? / rounds as f64, ..Self::default() })
+            elapsed = batch(rounds)?;
+        }
+        // One stall makes the estimate far too slow, and so the batch too short to report.
+        loop {
+            rounds = (((seconds / elapsed).min(16.0) * rounds as f64) as u64).max(2);
+            elapsed = batch(rounds)?;
+            if elapsed >= seconds / 2.0 {
+                return Ok(Self { seconds: elapsed / rounds as f64, ..Self::default() });
+            }
+        }
     }
 
     /// How many rounds to time one by one.
@@ -61,4 +65,33 @@ impl Timing {
 pub fn timed(work: impl FnOnce() -> Result) -> Result<f64> {
     let start = Instant::now();
     work().map(|()| start.elapsed().as_secs_f64())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Timing;
+
+    #[test]
+    fn a_stall_in_the_warm_up_does_not_shorten_the_reported_batch() {
+        for stalled in 0..20 {
+            let mut batches = Vec::new();
+            let timing = Timing::of(0.2, |rounds| {
+                let stall = if batches.len() == stalled { 0.025 } else { 0.0 };
+                batches.push(rounds as f64 * 1e-7 + stall);
+                Ok(batches[batches.len() - 1])
+            });
+            assert!(timing.is_ok_and(|timing| timing.seconds < 1.2e-7));
+            assert!((0.1..0.25).contains(&batches[batches.len() - 1]), "{batches:?}");
+        }
+    }
+
+    #[test]
+    fn a_batch_that_a_coarse_clock_misses_is_followed_by_a_finite_one() {
+        let mut readings = [0.0, 0.004, 0.0, 0.004].into_iter();
+        let timing = Timing::of(0.001, |rounds| {
+            assert!(rounds <= 32, "{rounds}");
+            Ok(readings.next().unwrap())
+        });
+        assert!(timing.is_ok_and(|timing| timing.seconds == 0.004 / 32.0));
+    }
 }
