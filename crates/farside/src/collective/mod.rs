@@ -6,6 +6,7 @@
 
 mod algorithm;
 mod arithmetic;
+mod bias;
 mod blocking;
 mod board;
 mod bootstrap;

@@ -4,9 +4,10 @@
 //! waits, or else the progress thread.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Condvar};
 
 use super::algorithm::{Forced, compile};
+use super::bias::{Biased, Guard};
 use super::board::Board;
 use super::call::{Buffers, Recipe};
 use super::direct::{Round, Short};
@@ -22,7 +23,7 @@ use super::ticket::Ticket;
 use super::tuning::{CACHED_SCHEDULES, CACHED_STEPS, NAP};
 use crate::error::contain_panic;
 use crate::memory::shared::{Span, SpanMut};
-use crate::sys::{Birth, lock};
+use crate::sys::Birth;
 use crate::{Error, Result};
 
 /// The part of a team that needs no lock.
@@ -63,7 +64,7 @@ pub(super) struct State {
     pub facts: Facts,
     /// A bit for each kind of call that may take the short cut.
     direct_kinds: u16,
-    lane: Mutex<Lane>,
+    lane: Biased<Lane>,
     /// Signals that the executor is back in the lane.
     returned: Condvar,
 }
@@ -115,12 +116,11 @@ impl State {
             progress: Progress::default(),
         };
         let direct_kinds = free.fold(0, |kinds, kind| kinds | 1 << kind as u16);
-        Self { facts, direct_kinds, lane: Mutex::new(lane), returned: Condvar::new() }
+        Self { facts, direct_kinds, lane: Biased::new(lane), returned: Condvar::new() }
     }
 
-    #[inline(always)]
-    pub fn lane(&self) -> MutexGuard<'_, Lane> {
-        lock(&self.lane)
+    pub fn lane(&self) -> Guard<'_, Lane> {
+        self.lane.lock()
     }
 
     /// Makes a blocking call.
@@ -131,8 +131,8 @@ impl State {
             && self.facts.birth.is_here()
             && let Some(short) = Short::of(recipe, &buffers, ledger.rank, ledger.members.len())
         {
-            let mut guard = self.lane();
-            let (lane, call) = (&mut *guard, ledger.issued());
+            let mut turn = self.lane.quickly();
+            let (lane, call) = (turn.get(), ledger.issued());
             if lane.queue.is_empty()
                 && ledger.allows(call)
                 && let Some(board) =
@@ -173,8 +173,8 @@ impl State {
     /// Compiles a call that is not made yet. It never waits for another thread's blocking call.
     pub fn prepare(&self, recipe: &Recipe, shape: Shape) -> Compiled {
         match self.lane.try_lock() {
-            Ok(mut lane) => self.compile(&mut lane.schedules, recipe, shape),
-            Err(_) => self.compile(&mut Vec::new(), recipe, shape),
+            Some(mut lane) => self.compile(&mut lane.schedules, recipe, shape),
+            None => self.compile(&mut Vec::new(), recipe, shape),
         }
     }
 
@@ -255,19 +255,15 @@ impl State {
     /// Advances calls until `goal` holds or patience runs out.
     pub fn advance<'a>(
         &'a self,
-        mut lane: MutexGuard<'a, Lane>,
+        mut lane: Guard<'a, Lane>,
         patience: Patience,
         goal: impl Fn(&Lane) -> bool,
-    ) -> MutexGuard<'a, Lane> {
+    ) -> Guard<'a, Lane> {
         while !goal(&lane) && !lane.is_idle() {
             let Some(mut executor) = lane.executor.take() else {
                 let Some(stretch) = patience.next(NAP) else { break };
                 lane.waiters += 1;
-                lane = self
-                    .returned
-                    .wait_timeout(lane, stretch)
-                    .unwrap_or_else(PoisonError::into_inner)
-                    .0;
+                lane = lane.wait(&self.returned, stretch);
                 lane.waiters -= 1;
                 continue;
             };
