@@ -19,14 +19,18 @@ use super::schedule::INLINE;
 use super::tuning::*;
 use crate::memory::bulk::{self, Strand, prefetch_for_write};
 use crate::memory::courier::Courier;
+use crate::memory::cpu;
 use crate::memory::shared::{Span, SpanMut};
 
 /// Two cache lines, since CPUs fetch them in pairs.
 const APART: usize = 128;
 const JOINT: usize = APART;
-const COUNTS: usize = 2 * APART;
+/// A joint entry: a flag, and then its data.
+const ENTRY: usize = size_of::<u64>() + BRIEF;
+/// On the next page, out of reach of a prefetcher that follows the joint entries.
+const COUNTS: usize = 4096;
 
-/// The memory holds the bell, the joint line, each member's count of rounds, each one's heads, each
+/// The memory holds the bell, the joint entries, each member's count of rounds, each one's heads, each
 /// one's bodies, and for two members the bodies that they trade.
 pub(super) struct Board {
     base: NonNull<u8>,
@@ -40,6 +44,8 @@ pub(super) struct Board {
     /// Every member is known to have finished reading the rounds before this one.
     floor: u64,
     spins: u32,
+    /// From one joint entry to the next.
+    spacing: usize,
     pair: Pair,
     /// For copies into the member's own slots. A traded body is in its cache already, and needs none.
     courier: Courier,
@@ -70,6 +76,7 @@ impl Board {
     }
 
     /// `crowded` says that ranks outnumber cores, so that spinning only keeps the awaited one off its core.
+    /// `one_line` puts the joint entries in one cache line, and must be the same for all members.
     ///
     /// # Safety
     /// `base` must start `Self::len(members)` writable bytes that are aligned to a page, and stay
@@ -80,6 +87,7 @@ impl Board {
         me: usize,
         members: usize,
         crowded: bool,
+        one_line: bool,
     ) -> Self {
         let (heads, bodies) = Self::offsets(members);
         let (fragment, spins) = (fragment(members), if crowded { 0 } else { SPINS });
@@ -93,6 +101,7 @@ impl Board {
             round: 0,
             floor: 0,
             spins,
+            spacing: if one_line { ENTRY } else { APART },
             pair: Pair::default(),
             courier: Courier::default(),
             _mapping: mapping,
@@ -119,6 +128,16 @@ impl Board {
         self.heads + (member * HEADS as usize + (round % HEADS) as usize) * APART
     }
 
+    #[inline(always)]
+    fn joint(&self, member: usize, round: u64) -> usize {
+        JOINT + Pair::entry(member, round) * self.spacing
+    }
+
+    #[inline(always)]
+    fn has_one_line(&self) -> bool {
+        self.spacing == ENTRY
+    }
+
     /// Every call begins with this, and with the same `venue` on all members.
     #[inline(always)]
     pub fn begin(&mut self, venue: Venue) {
@@ -128,7 +147,7 @@ impl Board {
     #[inline(always)]
     fn flag(&self, member: usize, round: u64) -> &AtomicU64 {
         let offset = match self.pair.is_joint() {
-            true => JOINT + Pair::entry(member, round),
+            true => self.joint(member, round),
             false => self.head(member, round),
         };
         // SAFETY: as for the bell.
@@ -148,9 +167,7 @@ impl Board {
     #[inline(always)]
     pub fn slot(&self, member: usize, round: u64, inline: bool) -> SpanMut<'_> {
         let (start, len) = match (self.head(member, round), inline) {
-            _ if self.pair.is_joint() => {
-                (JOINT + Pair::entry(member, round) + size_of::<u64>(), BRIEF)
-            }
+            _ if self.pair.is_joint() => (self.joint(member, round) + size_of::<u64>(), BRIEF),
             (head, true) => (head + 64 - INLINE, INLINE),
             _ => (self.bodies + self.body(member, round) * self.fragment, self.fragment),
         };
@@ -161,7 +178,12 @@ impl Board {
     /// Copies into the member's slot.
     #[inline(always)]
     pub fn fill(&self, to: SpanMut<'_>, from: Span<'_>) {
-        if self.pair.trades() { to.copy_from(from) } else { self.courier.copy(to, from) }
+        match self.pair.trades() {
+            false => self.courier.copy(to, from),
+            // Beyond that, `rep movsb` is faster again.
+            true if from.len() <= DIRECT => bulk::hand_over(to, from),
+            true => to.copy_from(from),
+        }
     }
 
     /// As [`bulk::weave`], where the last strand fills the member's slot.
@@ -202,14 +224,13 @@ impl Board {
         }
         prefetch_for_write(self.flag(self.me, self.round + 1).as_ptr().cast());
         let wants_lines = || match self.pair.trades() {
-            true => !bulk::reads_take_lines(),
+            true => !cpu::reads_take_lines(),
             false => self.courier.wants_lines(len),
         };
         if len > INLINE && wants_lines() {
             let body = self.slot(self.me, self.round + 1, false).start().as_ptr();
-            (0..len.min(PREFETCH))
-                .step_by(64)
-                .for_each(|at| prefetch_for_write(body.wrapping_add(at)));
+            let most = if self.pair.trades() { TRADED_PREFETCH } else { PREFETCH };
+            (0..len.min(most)).step_by(64).for_each(|at| prefetch_for_write(body.wrapping_add(at)));
         }
     }
 
@@ -235,7 +256,7 @@ impl Board {
         match awaited {
             Awaited::Flag { member, round, digest } => {
                 let flag = self.flag(member, round);
-                if self.pair.is_joint() {
+                if self.pair.is_joint() && self.has_one_line() {
                     // The rank's next post goes into the same line.
                     prefetch_for_write(flag.as_ptr().cast());
                 }
@@ -277,11 +298,11 @@ impl Board {
         self.pair.is_joint()
     }
 
-    /// The flag and the data that `member` has in the joint line in the present round.
+    /// The flag and the data that `member` has in its joint entry in the present round.
     #[inline(always)]
     fn entry(&self, member: usize) -> &[AtomicU64; 2] {
         // SAFETY: an entry is aligned and inside the mapping, and atomics may change under a reference.
-        unsafe { self.base.add(JOINT + Pair::entry(member, self.round)).cast().as_ref() }
+        unsafe { self.base.add(self.joint(member, self.round)).cast().as_ref() }
     }
 
     /// Fills and publishes the member's entry. False if that is not known to be free.
@@ -301,12 +322,15 @@ impl Board {
 
     /// The other member's entry, unless spinning does not bring it.
     #[inline(always)]
-    pub fn take_word(&mut self, digest: u64) -> Option<u64> {
+    pub fn take_word(&mut self, digest: u64, has_data: bool) -> Option<u64> {
         let ([flag, data], expected) = (self.entry(self.me ^ 1), digest.wrapping_add(self.round));
-        let (mut spins, mut pauses) = (self.spins, 2);
+        let one_line = self.has_one_line();
+        let (mut spins, mut pauses) = (self.spins, 1 + u32::from(one_line));
         loop {
-            // The rank's next post goes into the same line.
-            prefetch_for_write(flag.as_ptr().cast());
+            if one_line {
+                // The rank's next post goes into the same line.
+                prefetch_for_write(flag.as_ptr().cast());
+            }
             if flag.load(Acquire) == expected {
                 break;
             }
@@ -315,7 +339,12 @@ impl Board {
             (0..pauses).for_each(|_| std::hint::spin_loop());
             pauses = 1;
         }
-        let word = data.load(Relaxed);
+        // The line may be gone again by now, and the compiler keeps a load that nobody uses.
+        let word = if has_data { data.load(Relaxed) } else { 0 };
+        if !one_line {
+            // The other rank has read the entry for the next post.
+            prefetch_for_write(self.flag(self.me, self.round + 1).as_ptr().cast());
+        }
         self.all_have_begun();
         Some(word)
     }
@@ -326,7 +355,7 @@ impl Board {
         if self.is_ready(awaited) {
             return true;
         }
-        if self.pair.is_joint() {
+        if self.pair.is_joint() && self.has_one_line() {
             // A look takes the line from the other rank, which needs a moment to write to it.
             std::hint::spin_loop();
         }

@@ -81,7 +81,7 @@ impl Round<'_> {
     pub fn run(mut self, short: Short, buffers: Buffers) -> Result<()> {
         self.board.begin(Venue::of(short.kind, short.root, short.len, self.board.members));
         match self.board.is_joint() {
-            true => self.in_joint_line(short, buffers)?,
+            true => self.in_joint_entries(short, buffers)?,
             false => self.in_slots(short, buffers)?,
         }
         self.board.round += 1;
@@ -89,10 +89,10 @@ impl Round<'_> {
         Ok(())
     }
 
-    /// The data stays in registers. A rank that is quick enough ends this call and posts its next
-    /// before the other takes the line back, so that one hand-over serves two calls.
+    /// The data stays in registers. In one line, a rank that is quick enough ends this call and posts
+    /// its next before the other takes the line back, so that one hand-over serves two calls.
     #[inline(always)]
-    fn in_joint_line(&mut self, short: Short, buffers: Buffers) -> Result<()> {
+    fn in_joint_entries(&mut self, short: Short, buffers: Buffers) -> Result<()> {
         let Short { kind, root, reduction, len, .. } = short;
         let Buffers { input, output, in_place } = buffers;
         let (own, others) = (self.board.me % 2 * len, (self.board.me ^ 1) % 2 * len);
@@ -111,11 +111,11 @@ impl Round<'_> {
                     output.copy_from(input);
                 }
             }
-            Kind::Broadcast => store(0, self.take_word()?),
+            Kind::Broadcast => store(0, self.take_word(true)?),
             Kind::Allreduce => {
                 let word = load(input);
                 self.post_word(word)?;
-                let other = self.take_word()?;
+                let other = self.take_word(true)?;
                 if let Some((element, op)) = reduction {
                     store(0, combine_words(element, op, word, other));
                 }
@@ -124,16 +124,16 @@ impl Round<'_> {
                 let word = load(if in_place { input.skip(own) } else { input });
                 self.post_word(word)?;
                 store(own, word);
-                store(others, self.take_word()?);
+                store(others, self.take_word(true)?);
             }
             Kind::Alltoall => {
                 self.post_word(load(input.skip(others)))?;
                 store(own, load(input.skip(own)));
-                store(others, self.take_word()?);
+                store(others, self.take_word(true)?);
             }
             _ => {
                 self.post_word(0)?;
-                self.take_word()?;
+                self.take_word(false)?;
             }
         }
         Ok(())
@@ -149,9 +149,9 @@ impl Round<'_> {
     }
 
     #[inline(always)]
-    fn take_word(&mut self) -> Result<u64> {
+    fn take_word(&mut self, has_data: bool) -> Result<u64> {
         loop {
-            if let Some(word) = self.board.take_word(self.digest) {
+            if let Some(word) = self.board.take_word(self.digest, has_data) {
                 return Ok(word);
             }
             let (member, round) = (self.board.me ^ 1, self.board.round);

@@ -13,7 +13,7 @@ pub(super) enum Venue {
     /// Each in its own slots.
     #[default]
     Own,
-    /// In one cache line, which has two entries for each. With a rank, only that one posts.
+    /// In two brief entries each, which share a cache line if reading takes it. With a rank, only that one posts.
     Joint(Option<usize>),
     /// Each in the body that it read [`TRADED`] rounds ago. Both must post and read in every round.
     Traded,
@@ -51,7 +51,7 @@ pub(super) struct Pair {
 }
 
 impl Pair {
-    /// Begins a call at `round`. A rank that posts call after call with no answer leaves the joint line
+    /// Begins a call at `round`. A rank that posts call after call with no answer leaves the joint entries
     /// for its own slots, where it can run further ahead.
     #[inline(always)]
     pub fn begin(&mut self, wanted: Venue, round: u64) {
@@ -79,10 +79,10 @@ impl Pair {
         ((round.wrapping_sub(self.untraded) + member as u64 * TRADED) % (2 * TRADED)) as usize
     }
 
-    /// Where in the joint line the flag of `member` lies. Its data follows.
+    /// Which of the four joint entries `member` posts in.
     #[inline(always)]
     pub fn entry(member: usize, round: u64) -> usize {
-        (member % 2 * 2 + (round % 2) as usize) * (size_of::<u64>() + BRIEF)
+        member % 2 * 2 + (round % 2) as usize
     }
 
     #[inline(always)]

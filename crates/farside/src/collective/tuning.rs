@@ -19,7 +19,7 @@ pub(super) const HEADS: u64 = 32;
 pub(super) const BODIES: u64 = 8;
 /// How many rounds a rank posts before it reads the first. At most `BODIES / 2 - 1`.
 pub(super) const ROUNDS_AHEAD: usize = 2;
-/// The most bytes that one of two ranks posts in their joint line, of which it has half for two posts and their flags.
+/// The most bytes that one of two ranks posts in a joint entry. Four such, with their flags, fit one cache line.
 pub(super) const BRIEF: usize = 8;
 /// After how many rounds one of two ranks writes where it has read.
 pub(super) const TRADED: u64 = ROUNDS_AHEAD as u64;
@@ -35,6 +35,8 @@ const FLAT_REDUCTION: usize = 32 * KIB;
 pub(super) const DIRECT: usize = 16 * KIB;
 /// While it waits, such a call fetches up to this many bytes of its next slot for writing.
 pub(super) const PREFETCH: usize = 4 * KIB;
+/// The same for a traded slot, where more would hold up the reading that follows.
+pub(super) const TRADED_PREFETCH: usize = 2 * KIB;
 /// From this length, a broadcast between two ranks is a message: a ring carries a one-way stream faster than slots.
 pub(super) const PAIR_MESSAGE: usize = 32 * KIB;
 /// Copies of at least this length are made side by side.

@@ -1,7 +1,6 @@
 //! Long copies and cache hints, in instructions that the optimiser cannot see into.
 
-use std::sync::LazyLock;
-
+use super::cpu;
 use super::shared::{Span, SpanMut};
 
 /// Beyond this length, the C library may copy with `rep movsb`.
@@ -12,7 +11,7 @@ const HALVED: usize = 32 << 10;
 /// What one turn of a vector loop copies: two cache lines.
 #[cfg(target_arch = "x86_64")]
 const TURN: usize = 128;
-/// How far ahead woven copies ask for their sources.
+/// How far ahead woven copies ask for their lines.
 #[cfg(target_arch = "x86_64")]
 const WOVEN_PREFETCH: usize = 1 << 10;
 
@@ -82,34 +81,18 @@ fn copy_in_vectors<const STREAM: bool>(_: SpanMut<'_>, _: Span<'_>) -> bool {
     false
 }
 
-/// On AMD's CPUs `rep movsb` never beats a loop, and is twenty times slower where the target lies
-/// up to 31 bytes further into its page than the source, as a `Vec` does. On Intel's it is the best.
-fn shuns_rep_movsb() -> bool {
-    is_amd()
-}
-
-/// Whether reading a line that another core has written also gives the right to write it.
-#[inline]
-pub(crate) fn reads_take_lines() -> bool {
-    is_amd()
-}
-
-#[inline]
-fn is_amd() -> bool {
-    // The vendor's name starts in this register.
-    static IS_AMD: LazyLock<bool> = LazyLock::new(|| {
-        cfg_select! {
-            target_arch = "x86_64" => std::arch::x86_64::__cpuid(0).ebx.to_le_bytes() == *b"Auth",
-            _ => false,
-        }
-    });
-    *IS_AMD
-}
-
 /// Makes a copy that is not [`SHORT`] if the C library would make it badly, and says whether it did.
 #[inline(never)]
 pub(super) fn copy(to: SpanMut<'_>, from: Span<'_>) -> bool {
-    shuns_rep_movsb() && copy_in_vectors::<false>(to, from)
+    cpu::shuns_rep_movsb() && copy_in_vectors::<false>(to, from)
+}
+
+/// Copies into lines that another core has read, and will read again. A loop beats `rep movsb` at that.
+#[inline(always)]
+pub(crate) fn hand_over(to: SpanMut<'_>, from: Span<'_>) {
+    if from.len() <= SHORT || !copy_in_vectors::<false>(to, from) {
+        to.copy_from(from);
+    }
 }
 
 /// One of several copies that are made at once.
@@ -123,10 +106,10 @@ pub(crate) struct Strand<'a> {
 
 /// Makes copies a line of each at a time, so that their waits for memory overlap. They must lie apart,
 /// but the last may overwrite another's source, if both start at the same cache line.
-/// False if it did nothing, on a CPU where that is not known to beat `rep movsb`.
+/// False if it did nothing, on a CPU without the vectors for it.
 pub(crate) fn weave<const N: usize>(strands: [Strand<'_>; N]) -> bool {
     #[cfg(target_arch = "x86_64")]
-    if shuns_rep_movsb() && is_x86_feature_detected!("avx2") {
+    if is_x86_feature_detected!("avx2") {
         // SAFETY: the CPU has AVX2.
         unsafe { weave_in_vectors(strands) };
         return true;
@@ -139,7 +122,7 @@ pub(crate) fn weave<const N: usize>(strands: [Strand<'_>; N]) -> bool {
 #[target_feature(enable = "avx2")]
 fn weave_in_vectors<const N: usize>(strands: [Strand<'_>; N]) {
     use std::arch::asm;
-    use std::arch::x86_64::{__m256i, _mm256_setzero_si256};
+    use std::arch::x86_64::{__m256i, _MM_HINT_T0, _mm_prefetch, _mm256_setzero_si256};
 
     macro_rules! store_line {
         ($store:literal, $to:expr, $at:expr, $line:expr) => {
@@ -162,26 +145,32 @@ fn weave_in_vectors<const N: usize>(strands: [Strand<'_>; N]) {
     let lens = aligned.map(|strand| strand.to.len().min(strand.from.len()));
     let common = lens.into_iter().min().unwrap_or(0) / 64 * 64;
     let starts = aligned.map(|it| (it.to.start().as_ptr(), it.from.start().as_ptr(), it.stream));
+    // Where targets must be claimed, asking for the sources too only competes with that.
+    let claims = !cpu::reads_take_lines();
     for at in (0..common).step_by(64) {
         // Loads go first. One that follows a store to the same place in another page waits for it.
         let mut lines: [[__m256i; 2]; N] = [[_mm256_setzero_si256(); 2]; N];
         for ([low, high], (_, from, _)) in lines.iter_mut().zip(starts) {
-            // SAFETY: the span holds the line at `at`, and a prefetch cannot fault.
+            if !claims {
+                _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at + WOVEN_PREFETCH).cast());
+            }
+            // SAFETY: the span holds the line at `at`.
             unsafe {
                 asm!(
-                    "prefetcht0 [{from} + {at} + {ahead}]",
                     "vmovdqu {}, [{from} + {at}]",
                     "vmovdqu {}, [{from} + {at} + 32]",
                     out(ymm_reg) *low,
                     out(ymm_reg) *high,
                     from = in(reg) from,
                     at = in(reg) at,
-                    ahead = const WOVEN_PREFETCH,
                     options(nostack, preserves_flags, readonly),
                 );
             }
         }
         for (line, (to, _, stream)) in lines.into_iter().zip(starts) {
+            if claims && !stream && at + WOVEN_PREFETCH < common {
+                prefetch_for_write(to.wrapping_add(at + WOVEN_PREFETCH));
+            }
             // SAFETY: the span holds the line at `at`, and is aligned there.
             unsafe {
                 if stream {

@@ -66,7 +66,8 @@ impl Courier {
 
     #[inline(never)]
     fn copy_long(&self, to: SpanMut<'_>, from: Span<'_>) {
-        let copy = |streams| if streams { bulk::stream(to, from) } else { to.copy_from(from) };
+        let copy =
+            |streams| if streams { bulk::stream(to, from) } else { bulk::hand_over(to, from) };
         if !self.is_timing() {
             self.count(from.len());
             return copy(self.streams.get());

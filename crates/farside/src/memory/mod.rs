@@ -6,6 +6,7 @@ pub(crate) mod backing;
 pub(crate) mod buf;
 pub(crate) mod bulk;
 pub(crate) mod courier;
+pub(crate) mod cpu;
 mod executor;
 pub(crate) mod grant;
 pub(crate) mod key;

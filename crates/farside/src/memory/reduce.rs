@@ -25,7 +25,12 @@ impl Kernel {
     pub(crate) fn new<R: Rule>() -> Self {
         #[cfg(target_arch = "x86_64")]
         {
-            if is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512dq") {
+            // Short numbers take more instructions a byte, and longer ones wait for memory.
+            let is_worth_512 = size_of::<R::Number>() < 4 || !super::cpu::slows_for_avx512();
+            if is_worth_512
+                && is_x86_feature_detected!("avx512bw")
+                && is_x86_feature_detected!("avx512dq")
+            {
                 return Self(with_avx512::<R>);
             }
             if is_x86_feature_detected!("avx2") {

@@ -16,6 +16,7 @@ use super::pair::Venue;
 use super::schedule::{Builder, Extent, Schedule};
 use super::shape::{Blocks, Kind, Shape, Topology};
 use super::tuning::{LARGEST_ELEMENT, PAIR_MESSAGE, STREAMING};
+use crate::memory::cpu;
 
 /// The steps that `rank` takes in a call. Every choice rests on what all ranks know alike.
 pub(super) fn compile(
@@ -27,7 +28,8 @@ pub(super) fn compile(
     let size = topology.size();
     let (input, output) = shape.extents(rank, size);
     let mut b = Builder::new(rank, size, shape.unit);
-    b.streaming = output.len.saturating_mul(topology.neighbours(rank).len()) > STREAMING;
+    b.streaming = cpu::streams_well()
+        && output.len.saturating_mul(topology.neighbours(rank).len()) > STREAMING;
     let forced = forced.get(shape.kind);
     // Only its two ends know the size of an alltoallv block, so ranks could not agree on rounds.
     let private_counts = shape.counts.as_ref().is_some_and(|counts| counts.received.is_some());

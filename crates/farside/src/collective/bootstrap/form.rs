@@ -12,6 +12,7 @@ use crate::collective::signature::mix;
 use crate::collective::state::{Facts, State};
 use crate::collective::tuning::MOST_MEMBERS;
 use crate::collective::wire::{Reader, Writer, malformed};
+use crate::memory::cpu;
 use crate::sys::Birth;
 use crate::{Access, Context, Error, ErrorKind, Key, Listener, Region, Result, Shared, Team};
 
@@ -169,10 +170,14 @@ fn form(
             .filter(|base| is_fit && base.addr().get().is_multiple_of(4096))
             .map(|base| (base, Box::new(remote) as Box<dyn Send>)))
     };
-    let (mapping, mapped) = publish(exchange, attach(), |mapping| vec![mapping.is_some().into()])?;
-    let shares =
-        |other: usize| if other == rank { mapping.is_some() } else { mapped[other] == [1] };
-    let topology = Topology::new(
+    let says = |mapping: &Option<_>| vec![mapping.is_some().into(), cpu::reads_take_lines().into()];
+    let (mapping, mapped) = publish(exchange, attach(), says)?;
+    // A rank under an emulator sees another CPU, so the leader's counts.
+    let one_line = mapped[leader].ends_with(&[1]);
+    let shares = |other: usize| {
+        if other == rank { mapping.is_some() } else { mapped[other].starts_with(&[1]) }
+    };
+    let mut topology = Topology::new(
         (0..hosts.size()).map(|other| (hosts.places[other].0, (!shares(other)).then_some(other))),
     );
 
@@ -181,7 +186,7 @@ fn form(
     // and is long enough for this many members.
     let board = mapping
         .filter(|_| members > 1)
-        .map(|(base, handle)| unsafe { Board::new(base, handle, me, members, crowded) });
+        .map(|(base, handle)| unsafe { Board::new(base, handle, me, members, crowded, one_line) });
     let forced = mesh.context().config().algorithms.clone();
     Ok(Team::new(State::new(
         Facts { ledger, mesh, topology, forced, crowded, birth: Birth::now() },

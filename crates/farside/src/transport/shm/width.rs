@@ -1,10 +1,12 @@
 //! When a writer uses all of its ring's bulk area, and not only the start.
 //!
-//! Lines that have left the writer's and the reader's own caches pass between them twice as fast, so
+//! On some CPUs, lines pass faster once they have left the writer's and the reader's own caches, so
 //! a stream wants a ring that is larger than those. But the first touch of so many pages takes
 //! milliseconds, and a thousand such rings would take gigabytes.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use crate::memory::cpu;
 
 /// A stream that has come this far will probably repay the pages.
 const PROVEN: usize = 64 << 20;
@@ -23,7 +25,10 @@ impl Width {
     pub(super) fn count(&mut self, len: usize) {
         self.written += len;
         if self.written >= PROVEN {
-            let take = || PLACES.try_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
+            let take = || {
+                cpu::prefers_cold_lines()
+                    && PLACES.try_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
+            };
             (self.written, self.has_place) = (0, self.has_place || take());
         }
     }
