@@ -63,6 +63,8 @@ pub(super) enum Step {
     Send {
         rank: usize,
         from: Extent,
+        /// Whether it may be done before its bytes are read.
+        lend: bool,
     },
     Recv {
         rank: usize,
@@ -221,7 +223,7 @@ impl Builder {
         self.await_sends((self.sends.started() + 1).saturating_sub(IN_FLIGHT));
         self.sends.extents.push_back(from);
         self.schedule.peers.push(self.ranks[position]);
-        self.push(Step::Send { rank: self.ranks[position], from });
+        self.push(Step::Send { rank: self.ranks[position], from, lend: false });
     }
 
     /// Returns the count to give to [`Self::await_recvs`].
@@ -319,9 +321,13 @@ impl Builder {
         self.schedule.steps.extend(steps);
     }
 
-    pub fn finish(mut self) -> Schedule {
+    pub fn await_all(&mut self) {
         self.await_recvs(self.recvs.started());
         self.await_sends(self.sends.started());
+    }
+
+    pub fn finish(mut self) -> Schedule {
+        self.await_all();
         self.schedule.peers.sort_unstable();
         self.schedule.peers.dedup();
         Schedule { venue: self.venue, ..self.schedule }

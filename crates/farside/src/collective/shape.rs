@@ -187,6 +187,8 @@ pub(super) struct Topology {
     pub hosts: Vec<Vec<usize>>,
     /// Each rank's host, and its place there.
     pub places: Vec<(usize, usize)>,
+    /// Whether messages between these hosts go over TCP within one machine, as between its containers.
+    pub is_looped: bool,
 }
 
 impl Topology {
@@ -200,7 +202,7 @@ impl Topology {
             places.push((host, hosts[host].len()));
             hosts[host].push(rank);
         }
-        Self { hosts, places }
+        Self { hosts, places, is_looped: false }
     }
 
     pub fn size(&self) -> usize {

@@ -73,6 +73,8 @@ pub(super) const MOST_REGROUPED: usize = 16 * 1024;
 
 /// Up to here a reduction takes the fewest steps; beyond, it moves the fewest bytes.
 pub(super) const SMALL_REDUCTION: usize = 8 * KIB;
+/// From here two ranks halve too. They move no fewer bytes by it, but reduce half as many.
+pub(super) const PAIR_REDUCTION: usize = 512 * KIB;
 /// From this share for each rank, a ring beats halving unless the ranks are a power of two.
 pub(super) const RING_SHARE: usize = 128 * KIB;
 /// Up to here a broadcast or a rooted reduction uses a tree.
@@ -85,6 +87,10 @@ pub(super) const SMALL_ALLTOALL: usize = 256;
 pub(super) const PIECE: usize = 256 * KIB;
 /// How many pieces are under way while one is reduced.
 pub(super) const PIECES_AHEAD: usize = 2;
+/// From this block, a call over TCP within one machine lends the pages of its sends.
+pub(super) const LENDING: usize = 512 * KIB;
+/// Its shorter sends are copied all the same.
+pub(super) const SHORTEST_LENT: usize = 128 * KIB;
 /// The most sends, and the most receives, that a schedule has in flight.
 pub(super) const IN_FLIGHT: usize = 32;
 
@@ -127,7 +133,7 @@ pub(super) const NEXT_ADDRESS: Duration = Duration::from_secs(1);
 pub(super) const FORMER_TEAMS: usize = 64;
 
 /// What two builds must share for their schedules to fit together.
-pub(super) const FINGERPRINT: [usize; 21] = [
+pub(super) const FINGERPRINT: [usize; 23] = [
     BRIEF,
     MOST_MEMBERS,
     LARGEST_ELEMENT,
@@ -143,12 +149,14 @@ pub(super) const FINGERPRINT: [usize; 21] = [
     MOST_STAGED,
     MOST_REGROUPED,
     SMALL_REDUCTION,
+    PAIR_REDUCTION,
     RING_SHARE,
     SMALL_TREE,
     SMALL_GATHER,
     SMALL_ALLTOALL,
     PIECE,
     PIECES_AHEAD,
+    LENDING,
 ];
 
 const _: () = assert!(2 * ROUNDS_AHEAD + 2 <= BODIES as usize && BODIES <= HEADS);

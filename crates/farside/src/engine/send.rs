@@ -22,12 +22,14 @@ pub(super) struct Held {
     /// An active message's header.
     active: Option<Vec<u8>>,
     data: Span<'static>,
+    is_lent: bool,
 }
 
 /// A message that has been announced.
 pub(super) struct Offered {
     pub(super) slot: SlotId,
     data: Span<'static>,
+    is_lent: bool,
 }
 
 impl Engine {
@@ -57,7 +59,18 @@ impl Engine {
         if self.send_at_once(id, Header::new(Kind::Eager, [tag, space.into(), 0]), data) {
             return self.end_operation(id).map(|()| None);
         }
-        self.hold(id, Held { slot: SlotId::NONE, tag, space, active: None, data })
+        self.hold(id, Held { slot: SlotId::NONE, tag, space, active: None, data, is_lent: false })
+    }
+
+    /// As [`Self::send`], but the receiver may see what is written to `data` after the send is done.
+    pub(crate) fn lend(
+        &mut self,
+        id: PeerId,
+        space: u32,
+        tag: u64,
+        data: Span<'static>,
+    ) -> Started {
+        self.hold(id, Held { slot: SlotId::NONE, tag, space, active: None, data, is_lent: true })
     }
 
     pub(crate) fn send_active(
@@ -90,6 +103,7 @@ impl Engine {
                 space: 0,
                 active: Some(header.to_vec()),
                 data,
+                is_lent: false,
             },
         )
     }
@@ -147,15 +161,16 @@ impl Engine {
                 peer.purse.spend(cost(len));
                 let header = Header::new(Kind::Eager, fields(prefix.len())).flagged(flags);
                 let job = match prefix {
-                    [] => Job::local(header, message.data),
+                    [] => Job::message(header, message.data, message.is_lent),
                     _ => Job::bytes(header, [prefix, &message.data.to_vec()].concat()),
                 };
                 Work { slot: message.slot, job }
             } else if matches!(short, None | Some(Short::Announce))
                 && peer.offers.len() < MOST_OFFERS
             {
+                let Held { data, is_lent, .. } = message;
                 let number =
-                    peer.offers.insert(Offered { slot: message.slot, data: message.data }) as u32;
+                    peer.offers.insert(Offered { slot: message.slot, data, is_lent }) as u32;
                 slot.extra().offer = Some(number);
                 let exposed = if let Link::Verbs(link) = &peer.link {
                     link.expose(message.data)
@@ -181,7 +196,7 @@ impl Engine {
 
     pub(super) fn on_accept(&mut self, id: PeerId, header: Header) -> Result<()> {
         let offered = self.peers[id.index()].offers.try_remove(header.a as u32 as usize);
-        let Offered { slot, data } =
+        let Offered { slot, data, is_lent } =
             offered.ok_or_else(|| violation("it accepted a message that was not offered"))?;
         let stop = self.slots.pending(slot).and_then(|slot| {
             slot.extra().offer = None;
@@ -193,7 +208,7 @@ impl Engine {
             }
             None if header.b == 0 => self.slots.finish_part(slot),
             None if header.b == data.len() as u64 => {
-                self.reply_for(id, slot, Job::local(Header::with(Kind::Data, 0), data))
+                self.reply_for(id, slot, Job::message(Header::with(Kind::Data, 0), data, is_lent))
             }
             None => return Err(violation("it accepted part of a message")),
         }

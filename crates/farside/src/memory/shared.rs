@@ -155,7 +155,7 @@ impl<'a, const WRITE: bool> Span<'a, WRITE> {
         if word.is_aligned() { Some(unsafe { word.as_ref() }) } else { None }
     }
 
-    fn io_vector(self) -> libc::iovec {
+    pub(crate) fn io_vector(self) -> libc::iovec {
         libc::iovec { iov_base: self.start.as_ptr().cast(), iov_len: self.len }
     }
 }

@@ -97,6 +97,21 @@ impl Link {
         }
     }
 
+    /// As [`Self::send`], but a stream's peer may read the payload itself, at any later time.
+    pub(crate) fn lend(
+        &mut self,
+        fabric: &mut Fabric,
+        header: Header,
+        payload: Span<'_>,
+        sent: &mut Sent,
+        tally: &mut Tally,
+    ) -> Result<bool> {
+        match self {
+            Self::Tcp(link) => link.lend(header, payload, sent, tally),
+            _ => self.send(fabric, header, payload, sent, tally),
+        }
+    }
+
     /// The next piece of a ring, or of a stream's buffer. Verbs pieces come from the fabric instead.
     #[inline(always)]
     pub(crate) fn peek(&self, left: usize) -> Result<Option<Piece<'_>>> {

@@ -11,7 +11,8 @@ use std::time::Duration;
 use farside::{Collective, ErrorKind, Foreign, Op, Team};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::job::{LAYOUTS, Layout, hold, report, team_job};
+use crate::job::{LAYOUTS, Layout, hold, report, team_job, variable};
+use crate::seccomp::deny;
 
 /// Calls end in order, and a detached one drops its buffer when it ends. So this thread can sleep
 /// for just as long as the calls so far take, without a call that might do the work itself.
@@ -85,6 +86,38 @@ fn a_plan_is_made_while_another_thread_waits_in_a_blocking_call() {
         assert_eq!(plan.into_buffers(), [2]);
     });
     job.run(2);
+}
+
+#[test]
+fn short_calls_of_a_busy_thread_and_of_others_take_turns() {
+    let job = team_job(|team| {
+        let (team, sum) = (&team, Collective::allreduce(Op::Sum));
+        // All calls are alike, so ranks agree in whatever order their threads come.
+        let add = || {
+            let mut data = [team.rank() as u32 + 1];
+            team.allreduce(&mut data, Op::Sum).unwrap();
+            assert_eq!(data, [3]);
+        };
+        (0..1000).for_each(|_| add());
+        // A sandbox may close in at any time.
+        if variable("FARSIDE_TEST_SANDBOX") {
+            deny(&[libc::SYS_membarrier]);
+        }
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                for _ in 0..100 {
+                    std::thread::sleep(Duration::from_micros(500));
+                    add();
+                    let started = team.start_in_place(&sum, vec![team.rank() as u32 + 1]);
+                    assert_eq!(started.wait().unwrap(), [3]);
+                }
+            });
+            (0..50_000).for_each(|_| add());
+        });
+    });
+    for sandbox in [false, true] {
+        job.on(Layout::Shm).env("FARSIDE_TEST_SANDBOX", sandbox).run(2);
+    }
 }
 
 #[test]

@@ -10,9 +10,12 @@ mod job;
 mod joining;
 mod lab;
 mod launchers;
+mod lending;
 mod namespaces;
 mod numbers;
 mod open_mpi;
 mod reference;
 mod results;
+#[path = "../support/seccomp.rs"]
+mod seccomp;
 mod stencil;

@@ -10,7 +10,8 @@ use rustix::process::Resource;
 use crate::gauges::Holdings;
 use crate::on_every_transport;
 use crate::routine::{connect_within, exercise, meet, receive_key};
-use crate::sandbox::{Fork, deny, isolate_network, limit, run, unshare};
+use crate::sandbox::{Fork, isolate_network, limit, run, unshare};
+use crate::seccomp::deny;
 use crate::support::{Process, Test, assert_error};
 
 on_every_transport!(ptrace_and_its_kin_are_not_needed, signals_interrupt_nothing);

@@ -15,5 +15,7 @@ mod misuse;
 mod peers;
 mod routine;
 mod sandbox;
+#[path = "../support/seccomp.rs"]
+mod seccomp;
 mod soak;
 mod strangers;

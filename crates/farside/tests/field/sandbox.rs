@@ -35,23 +35,6 @@ pub fn limit(resource: Resource, most: u64) {
     os::setrlimit(resource, Rlimit { current: Some(most), ..os::getrlimit(resource) }).unwrap();
 }
 
-/// Makes system calls fail with EPERM, for this thread and all that it starts.
-pub fn deny(calls: &[libc::c_long]) {
-    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter};
-    let step = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut steps = vec![step(BPF_LD | BPF_W | BPF_ABS, 0, 0)];
-    for &call in calls {
-        steps.push(step(BPF_JMP | BPF_JEQ, call as u32, 1));
-        steps.push(step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0));
-    }
-    steps.push(step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0));
-    let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
-    rustix::thread::set_no_new_privs(true).unwrap();
-    // SAFETY: the kernel only reads the program, during the call.
-    let status = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
-    assert_eq!(status, 0, "seccomp: {}", Error::last_os_error());
-}
-
 /// Drops the packets that match any of some nftables rules, for as long as it lives.
 pub struct Firewall;
 

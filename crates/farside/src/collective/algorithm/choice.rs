@@ -47,7 +47,7 @@ pub(super) fn by_size(kind: Kind, ranks: usize, len: usize, total: usize) -> Alg
     use Algorithm::*;
     match kind {
         Kind::Barrier => Doubling,
-        Kind::Allreduce if ranks <= 2 || len <= SMALL_REDUCTION => Doubling,
+        Kind::Allreduce if len <= SMALL_REDUCTION || ranks <= 2 && len < PAIR_REDUCTION => Doubling,
         Kind::Allreduce if ranks.is_power_of_two() || len / ranks < RING_SHARE => Halving,
         Kind::Broadcast | Kind::Reduce if ranks <= 2 || len <= SMALL_TREE => Tree,
         Kind::ReduceScatter if ranks > 3 && total <= SMALL_REDUCTION => Doubling,

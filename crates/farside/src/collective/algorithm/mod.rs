@@ -4,6 +4,7 @@ mod alltoall;
 mod choice;
 mod gather;
 mod leaders;
+mod lending;
 mod reduce;
 mod slots;
 mod spread;
@@ -44,6 +45,9 @@ pub(super) fn compile(
         by_slots(&mut b, shape, input, output);
     } else if !(slots && leaders::compile(&mut b, shape, topology, input, output)) {
         by_messages(&mut b, shape, forced, input, output);
+        if lending::suits(shape, topology) {
+            lending::lend(&mut b);
+        }
     }
     if shape.average {
         b.divide(output);

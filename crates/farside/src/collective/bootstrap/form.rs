@@ -95,12 +95,13 @@ pub(in crate::collective) fn whole_job(
     let places = places.collect::<Result<_>>()?;
 
     let mut seen = std::collections::HashMap::new();
-    let hosts = Topology::new(cards.iter().enumerate().map(|(rank, card)| {
+    let mut hosts = Topology::new(cards.iter().enumerate().map(|(rank, card)| {
         let label = (card.network, (!card.allows_shm).then_some(rank));
         let earlier: &mut usize = seen.entry(label).or_default();
         *earlier += 1;
         (label, (*earlier - 1) / MOST_MEMBERS)
     }));
+    hosts.is_looped = own.is_looped(&cards);
     let (job, crowded) = (cards[0].nonce, own.is_crowded(&cards));
     let mesh = Mesh::new(worker, listener, job, rank, Directory::new(rank, cards, places))?;
     form(mesh, Ledger::new(job, rank, (0..size).collect()), &hosts, crowded, exchange)
@@ -119,7 +120,8 @@ pub(in crate::collective) fn split(team: &Team, color: u32, key: i64) -> Result<
     let id = mix(mix(facts.ledger.id, choices[0][2] as u64), color.into());
     let ledger =
         Ledger::new(id, rank, ranks.iter().map(|rank| facts.ledger.members[*rank]).collect());
-    let hosts = Topology::new(ranks.iter().map(|rank| facts.topology.places[*rank].0));
+    let mut hosts = Topology::new(ranks.iter().map(|rank| facts.topology.places[*rank].0));
+    hosts.is_looped = facts.topology.is_looped;
     let exchange = &mut |own: &[u8]| {
         let mut all = team.allgather_bytes(own)?;
         Ok(ranks.iter().map(|rank| std::mem::take(&mut all[*rank])).collect())
@@ -180,6 +182,7 @@ fn form(
     let mut topology = Topology::new(
         (0..hosts.size()).map(|other| (hosts.places[other].0, (!shares(other)).then_some(other))),
     );
+    topology.is_looped = hosts.is_looped;
 
     let (me, members) = (topology.places[rank].1, topology.neighbours(rank).len());
     // SAFETY: the memory is writable, starts a page, stays mapped for as long as its handle lives,
