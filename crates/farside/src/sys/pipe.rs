@@ -110,3 +110,29 @@ impl Drop for MutedSigpipe {
         unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, null_mut()) };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+    use std::sync::atomic::AtomicBool;
+
+    use super::*;
+
+    #[test]
+    fn a_closed_socket_gives_an_error_and_no_signal() {
+        static RAISED: AtomicBool = AtomicBool::new(false);
+        extern "C" fn note(_: libc::c_int) {
+            RAISED.store(true, Relaxed);
+        }
+        // SAFETY: the handler only stores to an atomic.
+        unsafe { libc::signal(libc::SIGPIPE, note as *const () as usize) };
+        let (mut pipe, (socket, _)) = (Pipe::new().unwrap(), UnixStream::pair().unwrap());
+        socket.shutdown(std::net::Shutdown::Write).unwrap();
+        assert!(pipe.load(Span::of(b"lent")));
+        assert_eq!(pipe.unload(socket.as_fd()).unwrap_err().kind(), io::ErrorKind::BrokenPipe);
+        assert!(!RAISED.load(Relaxed));
+        // The bare call does raise it.
+        splice(&pipe.ends.0, None, &socket, None, 4, SpliceFlags::NONBLOCK).unwrap_err();
+        assert!(RAISED.load(Relaxed));
+    }
+}

@@ -84,14 +84,8 @@ fn what_a_root_writes_after_its_call_failed_is_never_a_result() {
 }
 
 #[test]
-fn a_killed_reader_raises_no_sigpipe() {
-    let job = team_job(|team| {
-        // SAFETY: it restores what a program in C starts with.
-        unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
-        reduce_until_failure(team);
-    });
+fn a_reader_that_is_killed_in_a_long_call_is_named() {
+    let job = team_job(|team| reduce_until_failure(team));
     let job = job.on(Layout::Tcp).env("FARSIDE_TEST_COUNT", 4 << 20);
-    for _ in 0..4 {
-        strike(job.start(2, 0..2), 1, Signal::KILL, Duration::from_secs(10));
-    }
+    strike(job.start(2, 0..2), 1, Signal::KILL, Duration::from_secs(10));
 }
