@@ -1,4 +1,4 @@
-//! What differs between CPUs, as measured on AMD's Zen 3 and 4 and on Intel's Cascade Lake.
+//! What differs between CPUs, as measured on AMD's Zen 3 and 4 and on a Xeon of Intel's Skylake family.
 //!
 //! No answer changes a result.
 
