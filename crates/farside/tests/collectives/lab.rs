@@ -81,7 +81,8 @@ fn the_sends_of_a_step_are_posted_as_one_chain() {
         let is_chain = |&(requests, posts): &(u64, u64)| requests >= 3 && posts == 1;
         assert!(team.rank() == 1 || costs.iter().any(is_chain), "{costs:?}");
     });
-    start(&job.on(Layout::Verbs), 2, 7005).finish();
+    let job = job.on(Layout::Verbs).env("FARSIDE_ALGORITHMS", "allreduce=doubling");
+    start(&job, 2, 7005).finish();
 }
 
 #[test]
