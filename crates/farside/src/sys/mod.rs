@@ -3,12 +3,10 @@
 mod events;
 mod fd;
 mod mapping;
-mod pipe;
 
 pub(crate) use events::{Bell, Interest, Poller, Timer, wait_readable, wait_ready};
 pub(crate) use fd::{Birth, Fd};
 pub(crate) use mapping::{HUGE_PAGE, Mapping};
-pub(crate) use pipe::Pipe;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

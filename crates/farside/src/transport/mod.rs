@@ -4,6 +4,7 @@
 //! payload of up to [`WHOLE`](crate::protocol::frame::WHOLE) bytes. No call on a link blocks.
 
 mod kind;
+mod pipe;
 pub(crate) mod shm;
 pub(crate) mod tcp;
 pub(crate) mod verbs;

@@ -8,11 +8,12 @@ use rustix::io::ioctl_fionbio;
 use rustix::net::SendFlags;
 use zerocopy::IntoBytes;
 
+use super::pipe::Pipe;
 use super::{Piece, Sent, Tally, hung_up, receive_now, retry, send_now};
 use crate::Result;
 use crate::memory::shared::{Span, SpanMut};
 use crate::protocol::frame::{HEADER, Header, WHOLE};
-use crate::sys::{Fd, Pipe};
+use crate::sys::Fd;
 
 /// Gathered frames are written once there are this many bytes.
 const GATHER: usize = 64 << 10;

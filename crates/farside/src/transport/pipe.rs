@@ -8,15 +8,15 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice};
 
-use super::Fd;
 use crate::memory::shared::Span;
+use crate::sys::Fd;
 
 const CAPACITY: usize = 512 << 10;
 /// How many more this process may have. All of a user's pipes share an allowance, by default of 64 MiB.
 static PLACES: AtomicUsize = AtomicUsize::new(2);
 
 #[derive(Debug)]
-pub(crate) struct Pipe {
+pub(super) struct Pipe {
     ends: (Fd, Fd),
     /// The bytes that are in it.
     held: usize,
@@ -25,7 +25,7 @@ pub(crate) struct Pipe {
 
 impl Pipe {
     /// `None` if the process or the user has enough of them.
-    pub(crate) fn new() -> Option<Self> {
+    pub(super) fn new() -> Option<Self> {
         if PLACES.load(Relaxed) == 0 {
             return None;
         }
@@ -37,13 +37,13 @@ impl Pipe {
     }
 
     /// Whether it is empty, and has not been loaded since the last look.
-    pub(crate) fn has_idled(&mut self) -> bool {
+    pub(super) fn has_idled(&mut self) -> bool {
         !std::mem::take(&mut self.used) && self.held == 0
     }
 
     /// Takes in the first pages of `bytes`, unless it holds some still. False if it is empty after
     /// that, as where a sandbox denies the call. Whoever gets the pages sees later changes to them.
-    pub(crate) fn load(&mut self, bytes: Span<'_>) -> bool {
+    pub(super) fn load(&mut self, bytes: Span<'_>) -> bool {
         self.used = true;
         if self.held == 0 {
             let (fd, part) = (self.ends.1.as_fd().as_raw_fd(), bytes.io_vector());
@@ -56,7 +56,7 @@ impl Pipe {
     }
 
     /// Gives a non-blocking socket what it will take, and says how many bytes that was.
-    pub(crate) fn unload(&mut self, socket: BorrowedFd<'_>) -> io::Result<usize> {
+    pub(super) fn unload(&mut self, socket: BorrowedFd<'_>) -> io::Result<usize> {
         let mute = MutedSigpipe::new();
         let result = splice(&self.ends.0, None, socket, None, self.held, SpliceFlags::NONBLOCK);
         // A call that finds the socket closed midway raises the signal too, and yet succeeds. If the
