@@ -9,11 +9,10 @@ use crate::collective::schedule::{Area, Builder, Extent, Step};
 use crate::collective::shape::{Shape, Topology};
 use crate::collective::tuning::{LENDING, SHORTEST_LENT};
 
-/// Whether the call is long enough to repay the barriers. Only its two ends know an alltoallv block.
+/// Whether the call is long enough to repay the barriers. All ranks must know its blocks.
 pub(super) fn suits(shape: &Shape, topology: &Topology) -> bool {
     topology.is_looped
         && topology.hosts.len() == topology.size()
-        && shape.counts.as_ref().is_none_or(|counts| counts.received.is_none())
         && shape.blocks(topology.size()).largest() >= LENDING
 }
 
