@@ -32,6 +32,7 @@ pub(super) struct Short {
     reduction: Option<(ElementType, Op)>,
     /// The bytes of a block.
     len: usize,
+    unit: usize,
 }
 
 impl Short {
@@ -39,7 +40,14 @@ impl Short {
     pub fn of(recipe: &Recipe, buffers: &Buffers, rank: usize, size: usize) -> Option<Self> {
         let len = block_len(recipe, buffers, rank, size)?;
         let (kind, root, reduction) = (recipe.kind, recipe.root, recipe.element.zip(recipe.op()));
-        Some(Self { signature: recipe.signature_for(len), kind, root, reduction, len })
+        Some(Self {
+            signature: recipe.signature_for(len),
+            kind,
+            root,
+            reduction,
+            len,
+            unit: recipe.unit,
+        })
     }
 }
 
@@ -79,9 +87,13 @@ pub(super) struct Round<'a> {
 impl Round<'_> {
     #[inline(always)]
     pub fn run(mut self, short: Short, buffers: Buffers) -> Result<()> {
-        self.board.begin(Venue::of(short.kind, short.root, short.len, self.board.members));
+        let Short { kind, root, len, unit, .. } = short;
+        self.board.begin(Venue::of(kind, root, len, unit, self.board.members));
         match self.board.is_joint() {
             true => self.in_joint_entries(short, buffers)?,
+            false if short.kind == Kind::Allreduce && self.board.is_folded() => {
+                self.in_folded_slots(short, buffers)?
+            }
             false => self.in_slots(short, buffers)?,
         }
         self.board.round += 1;
@@ -158,6 +170,30 @@ impl Round<'_> {
             let flag = Awaited::Flag { member, round, digest: self.digest };
             wait_long(self.facts, self.board, self.call, flag)?;
         }
+    }
+
+    /// An allreduce of two ranks.
+    #[inline(always)]
+    fn in_folded_slots(&mut self, short: Short, buffers: Buffers) -> Result<()> {
+        let (member, round, digest) = (self.board.me ^ 1, self.board.round, self.digest);
+        while !self.board.post_folded(buffers.input, digest) {
+            wait_for_room(
+                self.facts,
+                self.board,
+                self.call,
+                Awaited::Room { round, inline: false },
+            )?;
+        }
+        let kernel = short.reduction.map(|(element, op)| kernel_for(element, op));
+        let reduce = |other: Span<'_>| {
+            if let Some(kernel) = kernel {
+                kernel.combine_folded(buffers.output, buffers.input, other);
+            }
+        };
+        while !self.board.take_folded(digest, reduce) {
+            wait_long(self.facts, self.board, self.call, Awaited::Flag { member, round, digest })?;
+        }
+        Ok(())
     }
 
     #[inline(always)]

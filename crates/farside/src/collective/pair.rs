@@ -5,7 +5,32 @@
 //! that it moves. That counts most between cores that share no cache.
 
 use super::shape::Kind;
-use super::tuning::{BRIEF, TRADED};
+use super::tuning::{BRIEF, LONGEST_FOLDED, SHORTEST_FOLDED, TRADED};
+use crate::memory::cpu;
+use crate::memory::fold::STRIP;
+
+/// The part of a board's layout that follows the CPU. All members must use the same.
+#[derive(Clone, Copy)]
+pub(super) struct Layout {
+    /// Whether the joint entries share a cache line.
+    pub one_line: bool,
+    /// Whether the slots of short reductions are folded.
+    pub folds: bool,
+}
+
+impl Layout {
+    pub fn for_this_cpu() -> Self {
+        Self { one_line: cpu::reads_take_lines(), folds: cpu::hands_over_slowly() }
+    }
+
+    pub fn encode(self) -> u8 {
+        u8::from(self.one_line) | u8::from(self.folds) << 1
+    }
+
+    pub fn decode(bits: u8) -> Self {
+        Self { one_line: bits & 1 != 0, folds: bits & 2 != 0 }
+    }
+}
 
 /// Where the ranks post in a call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -17,12 +42,17 @@ pub(super) enum Venue {
     Joint(Option<usize>),
     /// Each in the body that it read [`TRADED`] rounds ago. Both must post and read in every round.
     Traded,
+    /// The same, for a reduction in one round. Its slots may be [folded](crate::memory::fold).
+    Folded,
 }
 
 impl Venue {
-    /// For a call of a whole board, with equal blocks of `len` bytes.
+    /// For a call of a whole board, with equal blocks of `len` bytes and elements of `unit`.
     #[inline(always)]
-    pub fn of(kind: Kind, root: usize, len: usize, members: usize) -> Self {
+    pub fn of(kind: Kind, root: usize, len: usize, unit: usize, members: usize) -> Self {
+        let folds = matches!(kind, Kind::Allreduce | Kind::ReduceScatter)
+            && (SHORTEST_FOLDED..=LONGEST_FOLDED).contains(&len)
+            && STRIP.is_multiple_of(unit);
         let writer = match kind {
             Kind::Broadcast | Kind::Scatter => Some(root),
             Kind::Reduce | Kind::Gather => Some(root ^ 1),
@@ -31,9 +61,15 @@ impl Venue {
         match writer {
             _ if members != 2 => Self::Own,
             _ if len <= BRIEF => Self::Joint(writer),
+            None if folds => Self::Folded,
             None => Self::Traded,
             Some(_) => Self::Own,
         }
+    }
+
+    #[inline(always)]
+    pub fn trades(self) -> bool {
+        matches!(self, Self::Traded | Self::Folded)
     }
 }
 
@@ -70,7 +106,12 @@ impl Pair {
 
     #[inline(always)]
     pub fn trades(&self) -> bool {
-        self.venue == Venue::Traded
+        self.venue.trades()
+    }
+
+    #[inline(always)]
+    pub fn may_fold(&self) -> bool {
+        self.venue == Venue::Folded
     }
 
     /// Which of the `2 * TRADED` bodies `member` posts in.

@@ -4,6 +4,8 @@
 
 use std::time::Duration;
 
+use super::schedule::INLINE;
+
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
@@ -23,8 +25,12 @@ pub(super) const ROUNDS_AHEAD: usize = 2;
 pub(super) const BRIEF: usize = 8;
 /// After how many rounds one of two ranks writes where it has read.
 pub(super) const TRADED: u64 = ROUNDS_AHEAD as u64;
+/// Two ranks fold the blocks of a reduction between these lengths, where that suits the CPU.
+/// Other lengths, and blocks that are only copied, gain nothing by it.
+pub(super) const SHORTEST_FOLDED: usize = KIB;
+pub(super) const LONGEST_FOLDED: usize = 8 * KIB;
 /// What one of two ranks posts a round: small enough to stay in its cache.
-const PAIR_FRAGMENT: usize = 64 * KIB;
+pub(super) const PAIR_FRAGMENT: usize = 64 * KIB;
 /// What one of more ranks posts a round: large enough to be worth a context switch.
 const CROWD_FRAGMENT: usize = 64 * KIB;
 /// With many ranks a fragment grows, to leave each reader a slice of this size.
@@ -133,8 +139,11 @@ pub(super) const NEXT_ADDRESS: Duration = Duration::from_secs(1);
 pub(super) const FORMER_TEAMS: usize = 64;
 
 /// What two builds must share for their schedules to fit together.
-pub(super) const FINGERPRINT: [usize; 23] = [
+pub(super) const FINGERPRINT: [usize; 26] = [
     BRIEF,
+    SHORTEST_FOLDED,
+    LONGEST_FOLDED,
+    crate::memory::fold::STRIP,
     MOST_MEMBERS,
     LARGEST_ELEMENT,
     HEADS as usize,
@@ -160,6 +169,7 @@ pub(super) const FINGERPRINT: [usize; 23] = [
 ];
 
 const _: () = assert!(2 * ROUNDS_AHEAD + 2 <= BODIES as usize && BODIES <= HEADS);
+const _: () = assert!(INLINE < SHORTEST_FOLDED && LONGEST_FOLDED <= PAIR_FRAGMENT);
 const _: () = assert!(4 * (size_of::<u64>() + BRIEF) <= 64);
 const _: () = assert!(DIRECT <= PAIR_FRAGMENT && DIRECT <= CROWD_FRAGMENT && DIRECT < PAIR_MESSAGE);
 const _: () = assert!(LARGEST_ELEMENT <= PAIR_FRAGMENT && LARGEST_ELEMENT <= CROWD_SLICE);

@@ -4,17 +4,27 @@
 
 use std::sync::LazyLock;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only x86-64 is tuned"))]
-enum Family {
+pub(crate) enum Family {
     Amd,
     /// The Xeons from Skylake to Cooper Lake, which share a model number.
     Skylake,
     Other,
 }
 
+#[cfg(test)]
+thread_local! {
+    /// Lets a test take the paths of another CPU than its own.
+    pub(crate) static PRETENDED: std::cell::Cell<Option<Family>> = const { std::cell::Cell::new(None) };
+}
+
 #[inline]
 fn family() -> Family {
+    #[cfg(test)]
+    if let Some(family) = PRETENDED.get() {
+        return family;
+    }
     static FAMILY: LazyLock<Family> = LazyLock::new(detect);
     *FAMILY
 }
@@ -53,6 +63,11 @@ pub(crate) fn reads_take_lines() -> bool {
 #[inline]
 pub(crate) fn prefers_cold_lines() -> bool {
     family() == Family::Amd
+}
+
+/// Whether a core hands over lines from its first cache at half the rate of those from its second.
+pub(crate) fn hands_over_slowly() -> bool {
+    family() == Family::Skylake
 }
 
 /// Whether arithmetic on 512 bits lowers the core's clock by more than it saves.

@@ -8,6 +8,7 @@ pub(crate) mod bulk;
 pub(crate) mod courier;
 pub(crate) mod cpu;
 mod executor;
+pub(crate) mod fold;
 pub(crate) mod grant;
 pub(crate) mod key;
 pub(crate) mod local;

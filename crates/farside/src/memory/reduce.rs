@@ -7,6 +7,7 @@ use std::hint::black_box;
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::bulk::{fence_streams, stream_unfenced};
+use super::fold;
 use super::shared::{Span, SpanMut};
 use crate::Plain;
 
@@ -48,7 +49,19 @@ impl Kernel {
         unsafe { self.0(to.start().as_ptr(), left.start().as_ptr(), right.start().as_ptr(), len) }
     }
 
-    /// The same, with results that pass through `tile` and then go around the caches.
+    /// The same, where `right` is folded.
+    #[inline(never)]
+    pub(crate) fn combine_folded(self, to: SpanMut<'_>, left: Span<'_>, right: Span<'_>) {
+        fold::read(right, to.len().min(left.len()), |at, strip| {
+            // SAFETY: as in `combine`. No strip reaches past the length that `read` is given.
+            unsafe {
+                let (to, left) = (to.start().add(at), left.start().add(at));
+                self.0(to.as_ptr(), left.as_ptr(), strip.start().as_ptr(), strip.len());
+            }
+        });
+    }
+
+    /// As [`Self::combine`], with results that pass through `tile` and then go around the caches.
     pub(crate) fn combine_streaming(
         self,
         to: SpanMut<'_>,

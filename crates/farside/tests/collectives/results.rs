@@ -84,7 +84,7 @@ fn two_ranks_mix_short_and_long_calls_in_any_order_form_and_pace() {
         for call in 0..30_000 {
             let (len, root) = match shared.usize(..150) {
                 0 => ((64 << 10) * shared.usize(1..5) + [0, 20, 9000][call % 3], shared.usize(..2)),
-                _ => ([0, 1, 5, 8, 8, 9, 57, 300][shared.usize(..8)], shared.usize(..2)),
+                _ => ([0, 1, 5, 8, 8, 9, 57, 300, 1100][shared.usize(..9)], shared.usize(..2)),
             };
             let block =
                 |rank: usize| (0..len).map(|at| (call * 3 + at % 251 + 100 * rank) as u8).collect();

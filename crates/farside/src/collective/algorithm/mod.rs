@@ -40,7 +40,7 @@ pub(super) fn compile(
         b.copy(output, input);
     } else if slots && topology.hosts.len() == 1 {
         if shape.counts.is_none() {
-            b.venue = Venue::of(shape.kind, shape.root, shape.len, size);
+            b.venue = Venue::of(shape.kind, shape.root, shape.len, shape.unit, size);
         }
         by_slots(&mut b, shape, input, output);
     } else if !(slots && leaders::compile(&mut b, shape, topology, input, output)) {

@@ -5,7 +5,6 @@
 //! The blocking short cut in `direct` writes and reads the same bytes as a first round here.
 
 use super::weave::weave;
-use crate::collective::pair::Venue;
 use crate::collective::schedule::{Area, Builder, Extent, INLINE, Step, pieces};
 use crate::collective::shape::Blocks;
 use crate::collective::tuning::{ROUNDS_AHEAD, fragment, reduces_flat};
@@ -84,7 +83,7 @@ fn pipeline(
             continue;
         };
         // A traded body is written as soon as it has been read.
-        if b.venue == Venue::Traded {
+        if b.venue.trades() {
             read(b, behind, first + behind);
             write(b);
         } else {

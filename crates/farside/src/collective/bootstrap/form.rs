@@ -7,12 +7,12 @@ use super::card::{Card, Directory};
 use crate::collective::board::Board;
 use crate::collective::ledger::Ledger;
 use crate::collective::mesh::Mesh;
+use crate::collective::pair::Layout;
 use crate::collective::shape::Topology;
 use crate::collective::signature::mix;
 use crate::collective::state::{Facts, State};
 use crate::collective::tuning::MOST_MEMBERS;
 use crate::collective::wire::{Reader, Writer, malformed};
-use crate::memory::cpu;
 use crate::sys::Birth;
 use crate::{Access, Context, Error, ErrorKind, Key, Listener, Region, Result, Shared, Team};
 
@@ -172,10 +172,11 @@ fn form(
             .filter(|base| is_fit && base.addr().get().is_multiple_of(4096))
             .map(|base| (base, Box::new(remote) as Box<dyn Send>)))
     };
-    let says = |mapping: &Option<_>| vec![mapping.is_some().into(), cpu::reads_take_lines().into()];
+    let says =
+        |mapping: &Option<_>| vec![mapping.is_some().into(), Layout::for_this_cpu().encode()];
     let (mapping, mapped) = publish(exchange, attach(), says)?;
     // A rank under an emulator sees another CPU, so the leader's counts.
-    let one_line = mapped[leader].ends_with(&[1]);
+    let layout = Layout::decode(mapped[leader].last().copied().unwrap_or(0));
     let shares = |other: usize| {
         if other == rank { mapping.is_some() } else { mapped[other].starts_with(&[1]) }
     };
@@ -189,7 +190,7 @@ fn form(
     // and is long enough for this many members.
     let board = mapping
         .filter(|_| members > 1)
-        .map(|(base, handle)| unsafe { Board::new(base, handle, me, members, crowded, one_line) });
+        .map(|(base, handle)| unsafe { Board::new(base, handle, me, members, crowded, layout) });
     let forced = mesh.context().config().algorithms.clone();
     Ok(Team::new(State::new(
         Facts { ledger, mesh, topology, forced, crowded, birth: Birth::now() },

@@ -1,10 +1,12 @@
 //! Runs one schedule at a time, over the board and over endpoints. It can stop at any wait, and go
 //! on later on another thread.
 
+mod memory;
 mod transfers;
 
 use std::sync::Arc;
 
+use memory::{Memory, Private};
 use transfers::{Direction, Transfers};
 
 use super::ElementType;
@@ -13,13 +15,12 @@ use super::board::{Awaited, Board};
 use super::call::Buffers;
 use super::operator::sealed::Reducer;
 use super::patience::{Patience, Stall};
-use super::schedule::{Area, Extent, Schedule, Step};
+use super::schedule::{Schedule, Step};
 use super::state::Facts;
 use super::tuning::{KEPT_SCRATCH, STREAMING_TILE};
 use crate::error::caught;
-use crate::memory::bulk::{self, Strand};
 use crate::memory::local::sealed::Write;
-use crate::memory::shared::{Span, SpanMut};
+use crate::memory::shared::Span;
 use crate::{Buf, Error, ErrorKind, Result};
 
 const ON_BOARD: &str = "only ranks that share a board get steps on it";
@@ -137,32 +138,22 @@ impl Executor {
                         return Ok(false);
                     }
                 }
-                Step::Copy { to: to @ Extent { area: Area::Slot { .. }, .. }, from, .. } => {
-                    memory.board().fill(memory.target(to), memory.source(from));
-                }
-                Step::Copy { to, from, stream: false } => {
-                    memory.target(to).copy_from(memory.source(from));
-                }
-                Step::Copy { to, from, stream: true } => {
-                    bulk::stream(memory.target(to), memory.source(from));
-                }
+                Step::Copy { to, from, stream } => memory.copy(to, from, stream),
                 Step::Weave(count) => {
                     if memory.weave(&task.schedule.steps[*next + 1..][..count]) {
                         *next += count;
                     }
                 }
-                Step::Reduce { to, left, right, stream } => {
-                    let (to, left, right) =
-                        (memory.target(to), memory.source(left), memory.source(right));
-                    match (kernel, &task.reducer) {
-                        (Some(kernel), _) if stream => {
-                            kernel.combine_streaming(to, left, right, Span::of_mut(&mut tile.0))
-                        }
-                        (Some(kernel), _) => kernel.combine(to, left, right),
-                        (None, Reducer::Custom(function)) => function.combine(to, left, right),
-                        (None, _) => unreachable!("a reduction has an operator"),
+                Step::Reduce { to, left, right, stream } => match (kernel, &task.reducer) {
+                    (Some(kernel), _) => {
+                        let tile = stream.then(|| Span::of_mut(&mut tile.0));
+                        memory.reduce(kernel, to, [left, right], tile);
                     }
-                }
+                    (None, Reducer::Custom(function)) => {
+                        memory.reduce_with(&**function, to, [left, right])
+                    }
+                    (None, _) => unreachable!("a reduction has an operator"),
+                },
                 Step::Divide(sums) => {
                     if let Some(element) = task.element {
                         divide(element, memory.target(sums), facts.topology.size());
@@ -203,79 +194,4 @@ fn panicked(facts: &Facts) -> Error {
         facts.ledger.rank
     );
     Error::new(ErrorKind::Cancelled, text)
-}
-
-/// The memory of a call that no other rank can reach.
-#[derive(Clone, Copy)]
-struct Private {
-    buffers: Buffers<'static>,
-    scratch: SpanMut<'static>,
-}
-
-impl Private {
-    #[inline(always)]
-    fn source(self, extent: Extent) -> Span<'static> {
-        match extent.area {
-            Area::Input => self.buffers.input.skip(extent.offset).first(extent.len),
-            _ => self.target(extent).readable(),
-        }
-    }
-
-    /// No schedule writes its input or transfers a slot, so those give no bytes.
-    #[inline(always)]
-    fn target(self, extent: Extent) -> SpanMut<'static> {
-        let whole = match extent.area {
-            Area::Output => self.buffers.output,
-            Area::Scratch => self.scratch,
-            Area::Input | Area::Slot { .. } => Span::EMPTY,
-        };
-        whole.skip(extent.offset).first(extent.len)
-    }
-}
-
-/// All that a call's steps can name.
-struct Memory<'a> {
-    private: Private,
-    board: Option<&'a Board>,
-}
-
-impl<'a> Memory<'a> {
-    #[inline(always)]
-    fn board(&self) -> &'a Board {
-        self.board.expect(ON_BOARD)
-    }
-
-    /// Makes the copies at once. False if they are better made in turn.
-    fn weave(&self, copies: &[Step]) -> bool {
-        let strand = |step: &Step| match *step {
-            Step::Copy { to, from, stream } => {
-                Strand { to: self.target(to), from: self.source(from), stream }
-            }
-            _ => unreachable!("only copies are woven"),
-        };
-        let board = self.board();
-        match copies {
-            [first, post] => board.weave([first, post].map(strand)),
-            [first, second, post] => board.weave([first, second, post].map(strand)),
-            _ => false,
-        }
-    }
-
-    #[inline(always)]
-    fn source(&self, extent: Extent) -> Span<'a> {
-        match extent.area {
-            Area::Slot { .. } => self.target(extent).readable(),
-            _ => self.private.source(extent),
-        }
-    }
-
-    #[inline(always)]
-    fn target(&self, extent: Extent) -> SpanMut<'a> {
-        let Area::Slot { member, round, inline } = extent.area else {
-            return self.private.target(extent);
-        };
-        let board = self.board();
-        let slot = board.slot(member.into(), board.round + u64::from(round), inline);
-        slot.skip(extent.offset).first(extent.len)
-    }
 }

@@ -150,8 +150,7 @@ impl Simulator<'_> {
             }
             Step::Divide(_) => unreachable!("the simulated calls only add"),
             Step::Claim { round, inline } => {
-                let depth =
-                    if inline || own.schedule.venue == Venue::Traded { HEADS } else { BODIES };
+                let depth = if inline || own.schedule.venue.trades() { HEADS } else { BODIES };
                 return neighbours
                     .iter()
                     .all(|rank| self.ranks[*rank].released + depth > u64::from(round));
@@ -203,8 +202,13 @@ impl Simulator<'_> {
                     if inline { (HEADS, INLINE) } else { (BODIES, fragment(neighbours.len())) };
                 assert!(extent.offset + extent.len <= room, "{extent:?} overflows its slot");
                 assert!(self.ranks[me].released <= u64::from(round), "{extent:?} was released");
-                let (owner, index) = match self.ranks[me].schedule.venue {
-                    Venue::Traded if !inline => {
+                let venue = self.ranks[me].schedule.venue;
+                assert!(
+                    venue != Venue::Folded || (extent.offset, round) == (0, 0),
+                    "{extent:?} is folded"
+                );
+                let (owner, index) = match venue {
+                    Venue::Traded | Venue::Folded if !inline => {
                         (0, Pair::default().body(member.into(), round.into()) as u64)
                     }
                     _ => (usize::from(member), u64::from(round) % depth),

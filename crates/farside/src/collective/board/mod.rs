@@ -7,6 +7,10 @@
 //! A flag is the digest of the team's calls plus the round, so one word says both "ready" and "we
 //! agree". Nothing read from here is used as an index or a length.
 
+mod short_cuts;
+#[cfg(test)]
+mod tests;
+
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -14,12 +18,13 @@ use std::time::{Duration, Instant};
 
 use rustix::thread::futex;
 
-use super::pair::{Pair, Venue};
+use super::pair::{Layout, Pair, Venue};
 use super::schedule::INLINE;
 use super::tuning::*;
 use crate::memory::bulk::{self, Strand, prefetch_for_write};
 use crate::memory::courier::Courier;
 use crate::memory::cpu;
+use crate::memory::fold;
 use crate::memory::shared::{Span, SpanMut};
 
 /// Two cache lines, since CPUs fetch them in pairs.
@@ -29,6 +34,9 @@ const JOINT: usize = APART;
 const ENTRY: usize = size_of::<u64>() + BRIEF;
 /// On the next page, out of reach of a prefetcher that follows the joint entries.
 const COUNTS: usize = 4096;
+/// A traded body holds a fragment, or folded data.
+const TRADED_BODY: usize = fold::room(LONGEST_FOLDED);
+const _: () = assert!(PAIR_FRAGMENT <= TRADED_BODY);
 
 /// The memory holds the bell, the joint entries, each member's count of rounds, each one's heads, each
 /// one's bodies, and for two members the bodies that they trade.
@@ -46,6 +54,7 @@ pub(super) struct Board {
     spins: u32,
     /// From one joint entry to the next.
     spacing: usize,
+    folds: bool,
     pair: Pair,
     /// For copies into the member's own slots. A traded body is in its cache already, and needs none.
     courier: Courier,
@@ -71,12 +80,11 @@ impl Board {
     }
 
     pub fn len(members: usize) -> usize {
-        let traded = if members == 2 { 2 * TRADED as usize } else { 0 };
-        Self::offsets(members).1 + (members * BODIES as usize + traded) * fragment(members)
+        let traded = if members == 2 { 2 * TRADED as usize * TRADED_BODY } else { 0 };
+        Self::offsets(members).1 + members * BODIES as usize * fragment(members) + traded
     }
 
     /// `crowded` says that ranks outnumber cores, so that spinning only keeps the awaited one off its core.
-    /// `one_line` puts the joint entries in one cache line, and must be the same for all members.
     ///
     /// # Safety
     /// `base` must start `Self::len(members)` writable bytes that are aligned to a page, and stay
@@ -87,7 +95,7 @@ impl Board {
         me: usize,
         members: usize,
         crowded: bool,
-        one_line: bool,
+        layout: Layout,
     ) -> Self {
         let (heads, bodies) = Self::offsets(members);
         let (fragment, spins) = (fragment(members), if crowded { 0 } else { SPINS });
@@ -101,7 +109,8 @@ impl Board {
             round: 0,
             floor: 0,
             spins,
-            spacing: if one_line { ENTRY } else { APART },
+            spacing: if layout.one_line { ENTRY } else { APART },
+            folds: layout.folds,
             pair: Pair::default(),
             courier: Courier::default(),
             _mapping: mapping,
@@ -154,28 +163,41 @@ impl Board {
         unsafe { self.base.add(offset).cast().as_ref() }
     }
 
-    /// The number of a slot's body.
     #[inline(always)]
-    fn body(&self, member: usize, round: u64) -> usize {
-        match self.pair.trades() && self.members == 2 {
-            true => 2 * BODIES as usize + self.pair.body(member, round),
-            false => member * BODIES as usize + (round % BODIES) as usize,
-        }
+    fn traded_body(&self, member: usize, round: u64) -> usize {
+        let first = self.bodies + 2 * BODIES as usize * PAIR_FRAGMENT;
+        first + self.pair.body(member, round) * TRADED_BODY
     }
 
-    /// A slot's data: the bytes beside its flag, or else a fragment.
+    /// Where a slot's body starts, and its length.
+    #[inline(always)]
+    fn body(&self, member: usize, round: u64) -> (usize, usize) {
+        if self.pair.trades() && self.members == 2 {
+            return (self.traded_body(member, round), TRADED_BODY);
+        }
+        let index = member * BODIES as usize + (round % BODIES) as usize;
+        (self.bodies + index * self.fragment, self.fragment)
+    }
+
+    /// A slot's data: the bytes beside its flag, or else its body.
     #[inline(always)]
     pub fn slot(&self, member: usize, round: u64, inline: bool) -> SpanMut<'_> {
         let (start, len) = match (self.head(member, round), inline) {
             _ if self.pair.is_joint() => (self.joint(member, round) + size_of::<u64>(), BRIEF),
             (head, true) => (head + 64 - INLINE, INLINE),
-            _ => (self.bodies + self.body(member, round) * self.fragment, self.fragment),
+            _ => self.body(member, round),
         };
         // SAFETY: `head` checked the member, so the slot is inside the mapping, which no reference covers.
         unsafe { SpanMut::new(self.base.add(start), len) }
     }
 
-    /// Copies into the member's slot.
+    /// Whether the present call's slots are folded. Then each holds one block.
+    #[inline(always)]
+    pub fn is_folded(&self) -> bool {
+        self.pair.may_fold() && self.folds
+    }
+
+    /// Copies into the member's slot, unless that is folded.
     #[inline(always)]
     pub fn fill(&self, to: SpanMut<'_>, from: Span<'_>) {
         match self.pair.trades() {
@@ -296,57 +318,6 @@ impl Board {
     #[inline(always)]
     pub fn is_joint(&self) -> bool {
         self.pair.is_joint()
-    }
-
-    /// The flag and the data that `member` has in its joint entry in the present round.
-    #[inline(always)]
-    fn entry(&self, member: usize) -> &[AtomicU64; 2] {
-        // SAFETY: an entry is aligned and inside the mapping, and atomics may change under a reference.
-        unsafe { self.base.add(self.joint(member, self.round)).cast().as_ref() }
-    }
-
-    /// Fills and publishes the member's entry. False if that is not known to be free.
-    #[inline(always)]
-    pub fn post_word(&mut self, word: u64, digest: u64) -> bool {
-        let round = self.round;
-        if self.floor < self.pair.needs(round) {
-            return false;
-        }
-        self.pair.occupy(round);
-        let [flag, data] = self.entry(self.me);
-        data.store(word, Relaxed);
-        flag.store(digest.wrapping_add(round), Release);
-        self.ring();
-        true
-    }
-
-    /// The other member's entry, unless spinning does not bring it.
-    #[inline(always)]
-    pub fn take_word(&mut self, digest: u64, has_data: bool) -> Option<u64> {
-        let ([flag, data], expected) = (self.entry(self.me ^ 1), digest.wrapping_add(self.round));
-        let one_line = self.has_one_line();
-        let (mut spins, mut pauses) = (self.spins, 1 + u32::from(one_line));
-        loop {
-            if one_line {
-                // The rank's next post goes into the same line.
-                prefetch_for_write(flag.as_ptr().cast());
-            }
-            if flag.load(Acquire) == expected {
-                break;
-            }
-            spins = spins.checked_sub(1)?;
-            // A look takes the line from the other rank, which needs a moment to write to it.
-            (0..pauses).for_each(|_| std::hint::spin_loop());
-            pauses = 1;
-        }
-        // The line may be gone again by now, and the compiler keeps a load that nobody uses.
-        let word = if has_data { data.load(Relaxed) } else { 0 };
-        if !one_line {
-            // The other rank has read the entry for the next post.
-            prefetch_for_write(self.flag(self.me, self.round + 1).as_ptr().cast());
-        }
-        self.all_have_begun();
-        Some(word)
     }
 
     /// The first stage of a wait, with no system call and no clock.
