@@ -1,6 +1,6 @@
 //! A round of two members in the fewest instructions, each of which the other has to wait for.
 //!
-//! These write and read just what the board's general methods would.
+//! These write and read just what a schedule would, in `executor`.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
