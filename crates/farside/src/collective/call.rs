@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::operator::sealed::Reducer;
 use super::shape::{Counts, Kind, Shape};
-use super::signature::Signature;
+use super::signature::{Purpose, Signature};
 use super::{ElementType, Op};
 use crate::memory::shared::{Span, SpanMut};
 use crate::{Error, ErrorKind, Result};
@@ -18,6 +18,7 @@ pub(super) struct Recipe {
     pub unit: usize,
     pub reducer: Reducer,
     pub counts: Option<Arc<Counts>>,
+    pub purpose: Option<Purpose>,
 }
 
 /// A call's memory.
@@ -67,6 +68,7 @@ impl Recipe {
     #[inline(always)]
     pub fn signature_for(&self, len: usize) -> Signature {
         Signature::new(self.kind, self.op(), self.element, self.unit, self.root, len)
+            .with_purpose(self.purpose)
     }
 
     pub fn signature(&self, shape: &Shape) -> Signature {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::call::Recipe;
 use super::operator::sealed::Reducer;
 use super::shape::{Counts, Kind};
+use super::signature::Purpose;
 use super::{ElementType, Operator};
 use crate::Plain;
 
@@ -35,7 +36,7 @@ impl<T: Plain> Collective<T> {
     fn new(kind: Kind, root: usize, reducer: Reducer) -> Self {
         let (element, unit) = (ElementType::of::<T>(), size_of::<T>());
         Self {
-            recipe: Recipe { kind, root, element, unit, reducer, counts: None },
+            recipe: Recipe { kind, root, element, unit, reducer, counts: None, purpose: None },
             elements: PhantomData,
         }
     }
@@ -43,6 +44,11 @@ impl<T: Plain> Collective<T> {
     fn varied(mut self, blocks: &[usize], received: Option<&[usize]>) -> Self {
         let counts = Counts { blocks: blocks.to_vec(), received: received.map(<[_]>::to_vec) };
         self.recipe.counts = Some(Arc::new(counts));
+        self
+    }
+
+    pub(super) fn part_of(mut self, purpose: Purpose) -> Self {
+        self.recipe.purpose = Some(purpose);
         self
     }
 

@@ -1,13 +1,13 @@
 //! A team's record of its calls and of its end, which any thread can read without the team's lock.
 
-use std::collections::HashMap;
-use std::sync::Mutex;
+use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
+use std::sync::{Arc, Mutex};
 
-use super::shape::Kind;
+use super::shape::{Counts, Kind};
 use super::signature::Signature;
-use super::tuning::HISTORY;
+use super::tuning::{HISTORY, LISTED, LISTS};
 use crate::sys::lock;
 use crate::{Error, ErrorKind};
 
@@ -28,6 +28,8 @@ pub(super) struct History {
     pub calls: Vec<(Signature, u64)>,
     /// How many calls the rank has finished.
     pub finished: u64,
+    /// The latest lists of counts, which signatures only hash.
+    pub lists: Vec<Vec<usize>>,
 }
 
 impl History {
@@ -67,6 +69,8 @@ struct State {
     compared: u64,
     /// The last calls of the ranks that this one has seen leave.
     left: HashMap<usize, History>,
+    /// The counts of the latest calls that have them, newest first.
+    lists: VecDeque<Arc<Counts>>,
 }
 
 impl Ledger {
@@ -105,6 +109,14 @@ impl Ledger {
         self.issued.store(call + 1, Release);
     }
 
+    /// Keeps a list that all ranks must give, before its call is recorded.
+    pub fn remember(&self, counts: &Arc<Counts>) {
+        let lists = &mut lock(&self.state).lists;
+        lists.retain(|known| known != counts);
+        lists.truncate(LISTS - 1);
+        lists.push_front(counts.clone());
+    }
+
     #[inline(always)]
     pub fn finish(&self, call: u64) {
         self.finished.store(call + 1, Relaxed);
@@ -140,7 +152,12 @@ impl Ledger {
         // Newer calls, and one that is being recorded, may have overwritten the oldest.
         let first = (self.issued() + 1).saturating_sub(HISTORY as u64).clamp(start, end);
         calls.drain(..(first - start) as usize);
-        History { first, calls, finished: self.finished() }
+        let (state, mut listed) = (lock(&self.state), 0);
+        let lists = state.lists.iter().map(|counts| &counts.blocks).take_while(|list| {
+            listed += 1 + list.len();
+            listed <= LISTED
+        });
+        History { first, calls, finished: self.finished(), lists: lists.cloned().collect() }
     }
 
     /// Finds the first call on which `rank` and this one are seen to disagree.
@@ -159,7 +176,8 @@ impl Ledger {
                 (own.1 != other.1).then_some((call, own, other))
             })?;
         let number = call + 1;
-        let (from_call, text) = match own.difference(self.rank, other, rank) {
+        let lists: Vec<_> = ours.lists.iter().chain(&theirs.lists).map(Vec::as_slice).collect();
+        let (from_call, text) = match own.difference(self.rank, other, rank, &lists) {
             Some(difference) => {
                 (call, format!("ranks disagree in call {number} ({}): {difference}", own.name()))
             }

@@ -1,16 +1,28 @@
 //! What ranks must agree on in a call, packed small enough to remember on every call.
 
+use std::fmt::Display;
+
 use super::shape::Kind;
 use super::{ElementType, Op};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Signature {
-    /// From the lowest bits up: 4 of kind, 1 for varied counts, 4 of operator, 23 of type, 32 of root.
+    /// From the lowest bits up: 4 of kind or purpose, 1 for varied counts, 4 of operator, 23 of type, 32 of root.
     pub form: u64,
     /// The bytes of a block, or a hash of the counts that all ranks give.
     pub size: u64,
 }
 
+/// A call of the team that is made of collectives. It stands for their kind, so that they match no
+/// collective of the user's, and errors name what the user called.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Purpose {
+    Split = 14,
+    Share = 15,
+}
+
+const KIND: u64 = 15;
+const _: () = assert!(Kind::ALL.len() <= Purpose::Split as usize);
 const VARIED: u64 = 1 << 4;
 const CUSTOM_OPERATOR: u64 = 15;
 /// A user's type is known only by its size, and counts from here.
@@ -34,8 +46,12 @@ impl Signature {
     }
 
     pub fn with_counts(self, counts: &[usize]) -> Self {
-        let size = counts.iter().fold(1, |hash, count| mix(hash, *count as u64));
-        Self { form: self.form | VARIED, size }
+        Self { form: self.form | VARIED, size: hash(counts) }
+    }
+
+    #[inline(always)]
+    pub fn with_purpose(self, purpose: Option<Purpose>) -> Self {
+        purpose.map_or(self, |purpose| Self { form: self.form & !KIND | purpose as u64, ..self })
     }
 
     /// The digest of a team's calls so far, from that of the calls before. It marks all the call's
@@ -45,21 +61,47 @@ impl Signature {
         mix(mix(digest, self.form), self.size)
     }
 
-    /// Says how the call of `rank` differs from that of `other_rank`. The bits may come from a peer.
-    pub fn difference(self, rank: usize, other: Self, other_rank: usize) -> Option<String> {
-        let facts = self.facts().into_iter().zip(other.facts());
-        let ((what, ours), (_, theirs)) =
-            facts.into_iter().find(|(ours, theirs)| ours != theirs)?;
-        Some(format!("the {what} is {ours} on rank {rank}, but {theirs} on rank {other_rank}"))
+    /// Says how the call of `rank` differs from that of `other_rank`. `lists` are counts that either
+    /// has given lately. All of it may come from a peer.
+    pub fn difference(
+        self,
+        rank: usize,
+        other: Self,
+        other_rank: usize,
+        lists: &[&[usize]],
+    ) -> Option<String> {
+        let say = |what: &str, ours: &dyn Display, theirs: &dyn Display| {
+            format!("the {what} is {ours} on rank {rank}, but {theirs} on rank {other_rank}")
+        };
+        let mut facts = self.facts().into_iter().zip(other.facts());
+        if let Some(((what, ours), (_, theirs))) = facts.find(|(ours, theirs)| ours != theirs) {
+            return Some(say(what, &ours, &theirs));
+        }
+        if self.form & VARIED == 0 || self.size == other.size {
+            return None;
+        }
+        let list = |call: Self| lists.iter().find(|list| hash(list) == call.size);
+        let first = list(self).zip(list(other)).and_then(|(ours, theirs)| {
+            ours.iter().zip(*theirs).enumerate().find(|(_, (ours, theirs))| ours != theirs)
+        });
+        Some(match first {
+            Some((at, (ours, theirs))) => say(&format!("count for rank {at}"), ours, theirs),
+            None => format!("ranks {rank} and {other_rank} give different lists of counts"),
+        })
     }
 
     pub fn kind(self) -> Option<Kind> {
-        Kind::ALL.get(self.form as usize & 15).copied()
+        Kind::ALL.get(self.form as usize & KIND as usize).copied()
     }
 
     pub fn name(self) -> String {
-        let kind = self.kind().map_or("unknown", Kind::name);
-        format!("{kind}{}", if self.form & VARIED == 0 { "" } else { "v" })
+        match self.kind() {
+            Some(kind) if self.form & VARIED == 0 => kind.name().into(),
+            Some(kind) => format!("{}v", kind.name()),
+            None if self.form & KIND == Purpose::Split as u64 => "split".into(),
+            None if self.form & KIND == Purpose::Share as u64 => "share".into(),
+            None => "unknown".into(),
+        }
     }
 
     fn facts(self) -> [(&'static str, String); 5] {
@@ -72,18 +114,19 @@ impl Signature {
                 (format!("a type of {unit} bytes"), unit)
             }
         };
-        let count = match self.form & VARIED {
-            0 => ("count", (self.size / unit.max(1)).to_string()),
-            _ => ("list of counts", format!("one with hash {:x}", self.size)),
-        };
+        let count = if self.form & VARIED == 0 { self.size / unit.max(1) } else { 0 };
         [
             ("operation", self.name()),
             ("type", element),
             ("operator", op.map_or("a function".into(), |op| format!("{op:?}"))),
             ("root", (self.form >> 32).to_string()),
-            count,
+            ("count", count.to_string()),
         ]
     }
+}
+
+fn hash(counts: &[usize]) -> u64 {
+    counts.iter().fold(1, |hash, count| mix(hash, *count as u64))
 }
 
 /// One-to-one in each argument, so a single difference always shows.

@@ -207,6 +207,9 @@ impl State {
         let call = self.facts.ledger.issued();
         self.facts.admit(call)?;
         lane.digest = compiled.signature.after(lane.digest);
+        if let Some(counts) = recipe.counts.as_ref().filter(|counts| counts.received.is_none()) {
+            self.facts.ledger.remember(counts);
+        }
         self.facts.ledger.record(call, compiled.signature, lane.digest);
         let (element, reducer) = (recipe.element, recipe.reducer.clone());
         Ok(Task {

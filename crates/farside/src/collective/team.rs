@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::bootstrap::{self, Launch, Meeting};
+use super::signature::Purpose;
 use super::state::State;
 use super::wire::malformed;
 use super::{Collective, ledger, progress};
@@ -147,14 +148,14 @@ impl Team {
     /// and connects all pairs of ranks.
     pub fn share(&self, region: &Region) -> Result<Vec<RemoteRegion<Shared>>> {
         let facts = &self.state().facts;
-        let keys = self.allgather_bytes(&region.key().to_bytes())?;
+        let keys = self.allgather_bytes(&region.key().to_bytes(), Purpose::Share)?;
         facts.ledger.members.iter().for_each(|member| _ = facts.mesh.dial(*member));
         let unpack =
             |(rank, key): (usize, &Vec<u8>)| self.endpoint(rank)?.unpack(&Key::from_bytes(key)?);
         let remotes: Result<_> = keys.iter().enumerate().map(unpack).collect();
         let remotes = remotes.map_err(|error| facts.fail(facts.ledger.issued(), error))?;
         // No rank may drop its region while another is still unpacking.
-        self.barrier().map(|()| remotes)
+        self.run_in_place(&Collective::barrier().part_of(Purpose::Share), &mut []).map(|()| remotes)
     }
 
     /// Fails the team on all ranks: calls that wait end with [`ErrorKind::Cancelled`] and `reason`,
@@ -176,12 +177,13 @@ impl Team {
     }
 
     /// An allgather of short strings of any lengths.
-    pub(super) fn allgather_bytes(&self, own: &[u8]) -> Result<Vec<Vec<u8>>> {
+    pub(super) fn allgather_bytes(&self, own: &[u8], purpose: Purpose) -> Result<Vec<Vec<u8>>> {
         let mut lens = vec![0u16; self.size()];
-        self.allgather(&[own.len().try_into().or(Err(malformed(self.rank())))?], &mut lens)?;
+        let len = own.len().try_into().or(Err(malformed(self.rank())))?;
+        self.run(&Collective::allgather().part_of(purpose), &[len], &mut lens)?;
         let lens: Vec<_> = lens.into_iter().map(usize::from).collect();
         let mut all = vec![0; lens.iter().sum()];
-        self.run(&Collective::allgatherv(&lens), own, &mut all)?;
+        self.run(&Collective::allgatherv(&lens).part_of(purpose), own, &mut all)?;
         let mut rest = all.into_iter();
         Ok(lens.into_iter().map(|len| rest.by_ref().take(len).collect()).collect())
     }

@@ -130,6 +130,9 @@ pub(super) const IDLE_TICKS: u32 = 20;
 pub(super) const STALL: Duration = Duration::from_secs(1);
 /// How many calls a rank remembers for that.
 pub(super) const HISTORY: usize = 128;
+/// How many lists of counts it remembers too, and how many numbers it sends of them, lengths included.
+pub(super) const LISTS: usize = 8;
+pub(super) const LISTED: usize = 1025;
 /// The time between hearing of a lost rank and failing. The news spreads before survivors exit and
 /// are blamed in turn, and calls that need nothing more from the lost rank finish.
 pub(super) const GRACE: Duration = Duration::from_millis(250);

@@ -9,7 +9,7 @@ use crate::job::{LAYOUTS, Layout, hold, report, team_job};
 /// A call in which the odd rank differs from the rest, and words that the error must have.
 type Disagreement = (fn(&Team, bool) -> Result<()>, [&'static str; 2]);
 
-const DISAGREEMENTS: [Disagreement; 10] = [
+const DISAGREEMENTS: [Disagreement; 12] = [
     (
         |team, odd| if odd { team.barrier() } else { team.allreduce(&mut [0u8], Op::Sum) },
         ["operation", "barrier"],
@@ -36,12 +36,29 @@ const DISAGREEMENTS: [Disagreement; 10] = [
     (|team, odd| team.broadcast(&mut [0u8], if odd { 0 } else { 2 }), ["root", "0 on rank 2"]),
     (
         |team, odd| {
-            team.run_in_place(
-                &Collective::allgatherv(if odd { &[2, 1, 1, 1] } else { &[1, 2, 1, 1] }),
-                &mut [0u8; 5],
-            )
+            let counts = if odd { [1, 3, 1, 1] } else { [1, 1, 3, 1] };
+            team.run_in_place(&Collective::allgatherv(&counts), &mut [0u8; 6])
         },
-        ["list of counts", "allgatherv"],
+        ["(allgatherv): the count for rank 1 is", " 3 on rank 2"],
+    ),
+    (
+        |team, odd| {
+            // The odd rank only sends, and has given later lists by the time that the root waits.
+            (0..3).try_for_each(|call| {
+                let counts = [1, 1, 1, if odd && call == 0 { 9 } else { call }];
+                let mut all = vec![0u8; counts.iter().sum()];
+                team.run(&Collective::gatherv(&counts, 0), &vec![0; counts[team.rank()]], &mut all)
+            })
+        },
+        ["(gatherv): the count for rank 3 is", " 9 on rank 2"],
+    ),
+    (
+        // A split begins with just such an allgather.
+        |team, odd| match odd {
+            true => team.split(0, 0).map(drop),
+            false => team.allgather(&[[0i64; 3]], &mut [[0; 3]; 4]),
+        },
+        ["the operation is", "split on rank 2"],
     ),
     (
         |team, odd| {

@@ -9,12 +9,14 @@ use crate::collective::ledger::Ledger;
 use crate::collective::mesh::Mesh;
 use crate::collective::pair::Layout;
 use crate::collective::shape::Topology;
-use crate::collective::signature::mix;
+use crate::collective::signature::{Purpose, mix};
 use crate::collective::state::{Facts, State};
 use crate::collective::tuning::MOST_MEMBERS;
 use crate::collective::wire::{Reader, Writer, malformed};
 use crate::sys::Birth;
-use crate::{Access, Context, Error, ErrorKind, Key, Listener, Region, Result, Shared, Team};
+use crate::{
+    Access, Collective, Context, Error, ErrorKind, Key, Listener, Region, Result, Shared, Team,
+};
 
 /// Gives every rank's bytes to every rank, in rank order.
 type Exchange<'a> = &'a mut dyn FnMut(&[u8]) -> Result<Vec<Vec<u8>>>;
@@ -110,7 +112,8 @@ pub(in crate::collective) fn whole_job(
 pub(in crate::collective) fn split(team: &Team, color: u32, key: i64) -> Result<Team> {
     let facts = &team.state().facts;
     let mut choices = vec![[0; 3]; team.size()];
-    team.allgather(&[[color.into(), key, facts.ledger.issued() as i64]], &mut choices)?;
+    let choice = [color.into(), key, facts.ledger.issued() as i64];
+    team.run(&Collective::allgather().part_of(Purpose::Split), &[choice], &mut choices)?;
     let mut ranks: Vec<_> =
         (0..team.size()).filter(|rank| choices[*rank][0] == i64::from(color)).collect();
     ranks.sort_by_key(|rank| choices[*rank][1]);
@@ -123,7 +126,7 @@ pub(in crate::collective) fn split(team: &Team, color: u32, key: i64) -> Result<
     let mut hosts = Topology::new(ranks.iter().map(|rank| facts.topology.places[*rank].0));
     hosts.is_looped = facts.topology.is_looped;
     let exchange = &mut |own: &[u8]| {
-        let mut all = team.allgather_bytes(own)?;
+        let mut all = team.allgather_bytes(own, Purpose::Split)?;
         Ok(ranks.iter().map(|rank| std::mem::take(&mut all[*rank])).collect())
     };
     form(facts.mesh.clone(), ledger, &hosts, facts.crowded, exchange)

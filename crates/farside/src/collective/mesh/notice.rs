@@ -3,12 +3,11 @@
 use crate::Error;
 use crate::collective::ledger::{History, Ledger, Verdict};
 use crate::collective::signature::Signature;
-use crate::collective::tuning::HISTORY;
+use crate::collective::tuning::{HISTORY, LISTED};
 use crate::collective::wire::{Reader, Writer};
 
 /// No notice is longer than this.
-pub(super) const LONGEST: usize = 4096;
-const _: () = assert!(HISTORY * 24 + 64 <= LONGEST);
+pub(super) const LONGEST: usize = HISTORY * 24 + LISTED * 8 + 64;
 
 #[derive(Debug)]
 pub(super) enum Notice {
@@ -45,12 +44,15 @@ impl Notice {
             }
             Self::Calls { team, reason, history } => {
                 let writer = writer.number(2).number(*team).number(*reason as u64);
-                writer.number(history.first).number(history.finished).list(
+                let writer = writer.number(history.first).number(history.finished).list(
                     &history.calls,
                     |writer, (call, digest)| {
                         writer.number(call.form).number(call.size).number(*digest)
                     },
-                )
+                );
+                writer.list(&history.lists, |writer, list| {
+                    writer.list(list, |writer, count| writer.number(*count as u64))
+                })
             }
         };
         writer.0
@@ -75,6 +77,7 @@ impl Notice {
                     first: r.number()?,
                     finished: r.number()?,
                     calls: r.list(call)?,
+                    lists: r.list(|r| r.list(Reader::index))?,
                 },
             },
             _ => return None,
