@@ -11,9 +11,8 @@ const HALVED: usize = 32 << 10;
 /// What one turn of a vector loop copies: two cache lines.
 #[cfg(target_arch = "x86_64")]
 const TURN: usize = 128;
-/// How far ahead woven copies ask for their lines.
-#[cfg(target_arch = "x86_64")]
-const WOVEN_PREFETCH: usize = 1 << 10;
+/// How far ahead copies ask for their lines.
+pub(super) const PREFETCH: usize = 1 << 10;
 
 /// Copies `$turns` times a line and the one that lies `$gap` after it, `$step` further on each time.
 #[cfg(target_arch = "x86_64")]
@@ -95,94 +94,23 @@ pub(crate) fn hand_over(to: SpanMut<'_>, from: Span<'_>) {
     }
 }
 
-/// One of several copies that are made at once.
-#[derive(Clone, Copy)]
-pub(crate) struct Strand<'a> {
-    pub to: SpanMut<'a>,
-    pub from: Span<'a>,
-    /// Whether it goes around the caches.
-    pub stream: bool,
-}
-
-/// Makes copies a line of each at a time, so that their waits for memory overlap. They must lie apart,
-/// but the last may overwrite another's source, if both start at the same cache line.
-/// False if it did nothing, on a CPU without the vectors for it.
-pub(crate) fn weave<const N: usize>(strands: [Strand<'_>; N]) -> bool {
-    #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") {
-        // SAFETY: the CPU has AVX2.
-        unsafe { weave_in_vectors(strands) };
-        return true;
-    }
-    _ = strands;
-    false
-}
-
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2")]
-fn weave_in_vectors<const N: usize>(strands: [Strand<'_>; N]) {
-    use std::arch::asm;
-    use std::arch::x86_64::{__m256i, _MM_HINT_T0, _mm_prefetch, _mm256_setzero_si256};
-
-    macro_rules! store_line {
-        ($store:literal, $to:expr, $at:expr, $line:expr) => {
-            asm!(
-                concat!($store, " [{to} + {at}], {}"),
-                concat!($store, " [{to} + {at} + 32], {}"),
-                in(ymm_reg) $line[0],
-                in(ymm_reg) $line[1],
-                to = in(reg) $to,
-                at = in(reg) $at,
-                options(nostack, preserves_flags),
-            )
-        };
-    }
-    let aligned = strands.map(|Strand { to, from, stream }| {
-        let head = to.start().addr().get().wrapping_neg() % 64;
-        to.first(head).copy_from(from);
-        Strand { to: to.skip(head), from: from.skip(head), stream }
-    });
-    let lens = aligned.map(|strand| strand.to.len().min(strand.from.len()));
-    let common = lens.into_iter().min().unwrap_or(0) / 64 * 64;
-    let starts = aligned.map(|it| (it.to.start().as_ptr(), it.from.start().as_ptr(), it.stream));
-    // Where targets must be claimed, asking for the sources too only competes with that.
-    let claims = !cpu::reads_take_lines();
-    for at in (0..common).step_by(64) {
-        // Loads go first. One that follows a store to the same place in another page waits for it.
-        let mut lines: [[__m256i; 2]; N] = [[_mm256_setzero_si256(); 2]; N];
-        for ([low, high], (_, from, _)) in lines.iter_mut().zip(starts) {
-            if !claims {
-                _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(at + WOVEN_PREFETCH).cast());
-            }
-            // SAFETY: the span holds the line at `at`.
-            unsafe {
-                asm!(
-                    "vmovdqu {}, [{from} + {at}]",
-                    "vmovdqu {}, [{from} + {at} + 32]",
-                    out(ymm_reg) *low,
-                    out(ymm_reg) *high,
-                    from = in(reg) from,
-                    at = in(reg) at,
-                    options(nostack, preserves_flags, readonly),
-                );
-            }
+/// Copies out of lines that another core has written, and that this one will write next. They are
+/// fetched for writing, which saves asking for them a second time.
+pub(crate) fn take_over(to: SpanMut<'_>, from: Span<'_>) {
+    const PIECE: usize = 256;
+    let len = to.len().min(from.len());
+    let claim = |at: usize| {
+        prefetch_for_write(from.start().as_ptr().wrapping_add(at));
+        prefetch_for_write(to.start().as_ptr().wrapping_add(at));
+    };
+    let mut claimed = 0;
+    for at in (0..len).step_by(PIECE) {
+        while claimed < len.min(at + PIECE + PREFETCH) {
+            claim(claimed);
+            claimed += 64;
         }
-        for (line, (to, _, stream)) in lines.into_iter().zip(starts) {
-            if claims && !stream && at + WOVEN_PREFETCH < common {
-                prefetch_for_write(to.wrapping_add(at + WOVEN_PREFETCH));
-            }
-            // SAFETY: the span holds the line at `at`, and is aligned there.
-            unsafe {
-                if stream {
-                    store_line!("vmovntdq", to, at, line);
-                } else {
-                    store_line!("vmovdqa", to, at, line);
-                }
-            }
-        }
+        to.skip(at).copy_from(from.skip(at).first(PIECE));
     }
-    fence_streams();
-    aligned.iter().for_each(|strand| strand.to.skip(common).copy_from(strand.from.skip(common)));
 }
 
 /// Copies around the caches, which saves fetching lines that are only going to be overwritten.
@@ -242,54 +170,6 @@ mod tests {
                 _ => target.copy_from(source),
             }
             assert!(bytes[..used] == expected, "{len} bytes from {from} to {to}");
-        }
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[test]
-    fn woven_copies_of_unequal_lengths_and_alignments_write_their_bytes_and_no_others() {
-        assert!(is_x86_feature_detected!("avx2"), "this test needs AVX2");
-        let mut random = fastrand::Rng::with_seed(2);
-        let (mut sources, mut targets) = ([0; 3 << 10], [0; 3 << 10]);
-        for _ in 0..3000 {
-            random.fill(&mut sources);
-            let mut expected = targets;
-            let (all_to, all_from) = (Span::of_mut(&mut targets), Span::of(&sources));
-            let strands = [0, 1 << 10, 2 << 10].map(|start| {
-                let [to, from] = [(); 2].map(|()| start + random.usize(..130));
-                let len = random.usize(..800);
-                expected[to..][..len].copy_from_slice(&sources[from..][..len]);
-                let (to, from) = (all_to.skip(to).first(len), all_from.skip(from).first(len));
-                Strand { to, from, stream: random.bool() }
-            });
-            // SAFETY: the CPU has AVX2.
-            unsafe { weave_in_vectors(strands) };
-            assert_eq!(targets, expected);
-        }
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[test]
-    fn the_last_woven_copy_may_overwrite_what_another_reads() {
-        #[repr(align(64))]
-        struct Slot([u8; 600]);
-
-        assert!(is_x86_feature_detected!("avx2"), "this test needs AVX2");
-        let mut random = fastrand::Rng::with_seed(3);
-        let (mut slot, mut result, mut next) = (Slot([0; 600]), [0; 664], [0; 600]);
-        for _ in 0..3000 {
-            random.fill(&mut next);
-            let (before, at) = (slot.0, random.usize(..64));
-            let [read, written] = [(); 2].map(|()| random.usize(..600));
-            let (shared, to) = (Span::of_mut(&mut slot.0), Span::of_mut(&mut result).skip(at));
-            let strands = [
-                Strand { to, from: shared.first(read).readable(), stream: random.bool() },
-                Strand { to: shared, from: Span::of(&next[..written]), stream: false },
-            ];
-            // SAFETY: the CPU has AVX2.
-            unsafe { weave_in_vectors(strands) };
-            assert_eq!(result[at..][..read], before[..read]);
-            assert_eq!(slot.0[..], [&next[..written], &before[written..]].concat());
         }
     }
 }

@@ -8,8 +8,9 @@ use std::cell::Cell;
 use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Instant;
 
-use super::bulk::{self, Strand};
+use super::bulk;
 use super::shared::{Span, SpanMut};
+use super::weave::{Strand, weave};
 
 /// For a shorter piece, the way through main memory takes longer than it saves.
 const SHORTEST: usize = 2 << 10;
@@ -37,10 +38,10 @@ impl Courier {
         if from.len() < SHORTEST { to.copy_from(from) } else { self.copy_long(to, from) }
     }
 
-    /// As [`bulk::weave`], where the last strand is this courier's to carry.
+    /// As [`weave()`], where the last strand is this courier's to carry.
     pub(crate) fn weave<const N: usize>(&self, mut strands: [Strand<'_>; N]) -> bool {
         strands[N - 1].stream = self.streams.get();
-        let is_woven = !self.is_timing() && bulk::weave(strands);
+        let is_woven = !self.is_timing() && weave(strands);
         if is_woven {
             self.count(strands[N - 1].from.len());
         }

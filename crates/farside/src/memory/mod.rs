@@ -17,3 +17,4 @@ pub(crate) mod reduce;
 pub(crate) mod region;
 pub(crate) mod registry;
 pub(crate) mod shared;
+pub(crate) mod weave;

@@ -1,5 +1,5 @@
 //! Bytes which a peer or a device may be writing at the same time. Only this module, `bulk`,
-//! `fold` and `reduce` touch them.
+//! `fold`, `weave` and `reduce` touch them.
 //!
 //! No reference ever covers such bytes. Copies go through code that the optimiser cannot see into,
 //! so a race gives torn bytes and nothing worse. Words are read and written atomically.

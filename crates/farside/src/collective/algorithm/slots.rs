@@ -80,6 +80,10 @@ fn pipeline(
         let write = |b: &mut Builder| (index < count).then(|| write(b, index, first + index));
         let Some(behind) = behind else {
             write(b);
+            // Weaving delays the post, which costs a short call more than it saves.
+            if b.venue.trades() && count > ROUNDS_AHEAD {
+                b.rewrite(start, weave);
+            }
             continue;
         };
         // A traded body is written as soon as it has been read.

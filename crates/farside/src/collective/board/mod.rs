@@ -21,11 +21,12 @@ use rustix::thread::futex;
 use super::pair::{Layout, Pair, Venue};
 use super::schedule::INLINE;
 use super::tuning::*;
-use crate::memory::bulk::{self, Strand, prefetch_for_write};
+use crate::memory::bulk::{self, prefetch_for_write};
 use crate::memory::courier::Courier;
 use crate::memory::cpu;
 use crate::memory::fold;
 use crate::memory::shared::{Span, SpanMut};
+use crate::memory::weave::{Strand, weave};
 
 /// Two cache lines, since CPUs fetch them in pairs.
 const APART: usize = 128;
@@ -208,9 +209,18 @@ impl Board {
         }
     }
 
-    /// As [`bulk::weave`], where the last strand fills the member's slot.
+    /// Copies out of a slot.
+    #[inline(always)]
+    pub fn drain(&self, to: SpanMut<'_>, from: Span<'_>) {
+        match self.pair.trades() && from.len() > DIRECT && !cpu::reads_take_lines() {
+            true => bulk::take_over(to, from),
+            false => to.copy_from(from),
+        }
+    }
+
+    /// As [`weave()`], where the last strand fills the member's slot.
     pub fn weave<const N: usize>(&self, strands: [Strand<'_>; N]) -> bool {
-        if self.pair.trades() { bulk::weave(strands) } else { self.courier.weave(strands) }
+        if self.pair.trades() { weave(strands) } else { self.courier.weave(strands) }
     }
 
     #[inline(always)]

@@ -37,7 +37,7 @@ fn check_call<T: Plain + Default + Unpin + FromBytes + IntoBytes + Immutable>(
     add: fn(T, T) -> T,
 ) {
     let least = if shared.usize(..40) == 0 {
-        140_000
+        shared.choice([20_000, 140_000]).unwrap()
     } else {
         shared.choice([0, 990, 3000, 8150]).unwrap()
     };

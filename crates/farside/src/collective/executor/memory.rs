@@ -5,10 +5,11 @@ use crate::collective::board::Board;
 use crate::collective::call::Buffers;
 use crate::collective::operator::sealed::Custom;
 use crate::collective::schedule::{Area, Extent, Step};
-use crate::memory::bulk::{self, Strand};
+use crate::memory::bulk;
 use crate::memory::fold;
 use crate::memory::reduce::Kernel;
 use crate::memory::shared::{Span, SpanMut};
+use crate::memory::weave::Strand;
 
 /// The memory of a call that no other rank can reach.
 #[derive(Clone, Copy)]
@@ -52,12 +53,13 @@ impl<'a> Memory<'a> {
 
     #[inline(always)]
     pub fn copy(&self, to: Extent, from: Extent, stream: bool) {
-        let from = self.source(from);
-        match to.area {
-            Area::Slot { .. } if self.is_folded(to) => fold::write(self.whole_slot(to), from),
-            Area::Slot { .. } => self.board().fill(self.target(to), from),
-            _ if stream => bulk::stream(self.target(to), from),
-            _ => self.target(to).copy_from(from),
+        let source = self.source(from);
+        match (to.area, from.area) {
+            _ if self.is_folded(to) => fold::write(self.whole_slot(to), source),
+            (Area::Slot { .. }, _) => self.board().fill(self.target(to), source),
+            _ if stream => bulk::stream(self.target(to), source),
+            (_, Area::Slot { .. }) => self.board().drain(self.target(to), source),
+            _ => self.target(to).copy_from(source),
         }
     }
 
