@@ -149,7 +149,8 @@ impl<M: Mode> Worker<M> {
     }
 
     /// Lets the operations that `work` starts gather, and sends them together when it returns or waits.
-    /// On verbs they go as one chain, and on TCP as one write.
+    /// On verbs they go as one chain, and on TCP as one write. If `work` takes over about a
+    /// millisecond, they may leave sooner.
     pub fn gather<R>(&self, work: impl FnOnce() -> R) -> R {
         struct Gathering<'a, M: Mode>(&'a Home<M>);
 

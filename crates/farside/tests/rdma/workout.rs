@@ -118,14 +118,20 @@ pub fn atomics(client: &Side, server: &Side, by_adapter: bool) {
 
 /// A get whose key is revoked under it ends its endpoint, and gives its buffer back.
 pub fn failure(client: &Side, server: &Side) -> farside::Error {
-    let region = server.context.region_builder(Access::READ).revocable(true).build(4096).unwrap();
-    let remote = client.peer.unpack(&region.key()).unwrap();
-    let failed = client.worker.gather(|| {
-        let get = remote.start_get(0, vec![7u8; 4096]);
-        region.revoke(&region.key()).unwrap();
-        get
-    });
-    let failed = failed.wait().unwrap_err();
+    let attempt = |_| {
+        let builder = server.context.region_builder(Access::READ).revocable(true);
+        let region = builder.build(4096).unwrap();
+        let remote = client.peer.unpack(&region.key()).unwrap();
+        let get = client.worker.gather(|| {
+            let get = remote.start_get(0, vec![7u8; 4096]);
+            region.revoke(&region.key()).unwrap();
+            region.write(0, &[1u8; 4096]).unwrap();
+            get
+        });
+        // If this thread loses its CPU, the gathering is sent without it and the get comes first.
+        get.wait().inspect(|bytes| assert_eq!(*bytes, [0; 4096], "a revoked key read")).err()
+    };
+    let failed = (0..50).find_map(attempt).expect("no get was refused");
     assert_eq!(failed.buffer, [7; 4096]);
     assert!(
         matches!(failed.error.kind(), ErrorKind::StaleKey | ErrorKind::PeerLost),
