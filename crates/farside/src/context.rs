@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::commons::Commons;
+use crate::resources::Resources;
 use crate::service::Service;
 use crate::{Access, Buf, Config, Region, RegionBuilder, Result, Shared, Worker};
 
@@ -14,7 +14,7 @@ use crate::{Access, Buf, Config, Region, RegionBuilder, Result, Shared, Worker};
 pub struct Context(pub(crate) Arc<Parts>);
 
 pub(crate) struct Parts {
-    pub(crate) commons: Arc<Commons>,
+    pub(crate) resources: Arc<Resources>,
     service: Option<Service>,
 }
 
@@ -27,7 +27,7 @@ impl Context {
     /// Makes a context with the given settings.
     pub fn with_config(config: Config) -> Result<Self> {
         Ok(Self(Arc::new(Parts {
-            commons: Arc::new(Commons::new(config)?),
+            resources: Arc::new(Resources::new(config)?),
             service: Some(Service::start()?),
         })))
     }
@@ -35,13 +35,13 @@ impl Context {
     /// A context whose workers advance only when they are told to.
     #[cfg(any(test, fuzzing))]
     pub(crate) fn without_service(config: Config) -> Result<Self> {
-        let (commons, service) = (Arc::new(Commons::new(config)?), Some(Service::idle()?));
-        Ok(Self(Arc::new(Parts { commons, service })))
+        let (resources, service) = (Arc::new(Resources::new(config)?), Some(Service::idle()?));
+        Ok(Self(Arc::new(Parts { resources, service })))
     }
 
     /// Its settings.
     pub fn config(&self) -> &Config {
-        &self.0.commons.config
+        &self.0.resources.config
     }
 
     /// Makes a worker for the calling thread. Its operations take no lock.
@@ -61,12 +61,12 @@ impl Context {
 
     /// Starts to make a region with further choices.
     pub fn region_builder(&self, access: Access) -> RegionBuilder {
-        RegionBuilder::new(self.0.commons.clone(), access)
+        RegionBuilder::new(self.0.resources.clone(), access)
     }
 
     /// Takes a buffer of `len` bytes from the pool. It holds zeros, or what an earlier buffer left.
     pub fn buf(&self, len: usize) -> Result<Buf> {
-        self.0.commons.pool.take(len)
+        self.0.resources.pool.take(len)
     }
 
     /// Turns a vector into a buffer, with no copy. Each adapter registers it once, when it first needs it.
@@ -75,19 +75,19 @@ impl Context {
     }
 
     pub(crate) fn engine(&self, has_owner: bool) -> Result<Arc<crate::engine::Core>> {
-        self.0.commons.birth.check()?;
+        self.0.resources.creator.check()?;
         self.0
             .service
             .as_ref()
             .expect("only dropping takes the service")
-            .engine(self.0.commons.clone(), has_owner)
+            .engine(self.0.resources.clone(), has_owner)
     }
 }
 
 impl Drop for Parts {
     fn drop(&mut self) {
-        if !self.commons.birth.is_here() {
-            std::mem::forget((self.service.take(), self.commons.clone()));
+        if !self.resources.creator.is_here() {
+            std::mem::forget((self.service.take(), self.resources.clone()));
         }
     }
 }

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::engine::operations::Output;
 use crate::engine::peer::{Info, PeerId};
-use crate::engine::slots::Parcel;
 use crate::memory::shared::Span;
 use crate::message::{self, USER_SPACE};
 use crate::protocol::frame::LONGEST_ACTIVE_HEADER;
@@ -31,35 +31,35 @@ impl From<EndpointId> for u64 {
 /// A connection to a peer. Clones share it.
 ///
 /// When its last clone and its last [`RemoteRegion`] are dropped, it closes in the background.
-pub struct Endpoint<M: Mode = Local>(pub(crate) M::Ptr<Tie<M>>);
+pub struct Endpoint<M: Mode = Local>(pub(crate) M::Ptr<EndpointInner<M>>);
 
 /// One of the handles that the engine counts.
-pub struct Tie<M: Mode> {
-    pub(crate) home: Handle<M>,
+pub struct EndpointInner<M: Mode> {
+    pub(crate) worker: Handle<M>,
     pub(crate) id: PeerId,
     pub(crate) info: Arc<Info>,
 }
 
 impl<M: Mode> Endpoint<M> {
-    fn new(home: &Handle<M>, info: Arc<Info>) -> Self {
-        Self(Tie { home: home.clone(), id: info.id, info }.into())
+    fn new(worker: &Handle<M>, info: Arc<Info>) -> Self {
+        Self(EndpointInner { worker: worker.clone(), id: info.id, info }.into())
     }
 
-    pub(crate) fn accept(home: &Handle<M>, incoming: Incoming) -> Result<Self> {
-        let connection = incoming.accept(&home.context.0.commons)?;
-        let info = home.enter()?.attach(connection)?;
-        Ok(Self::new(home, info))
+    pub(crate) fn accept(worker: &Handle<M>, incoming: Incoming) -> Result<Self> {
+        let connection = incoming.accept(&worker.context.0.resources)?;
+        let info = worker.enter()?.attach(connection)?;
+        Ok(Self::new(worker, info))
     }
 
-    pub(crate) fn find(home: &Handle<M>, id: PeerId) -> Result<Self> {
+    pub(crate) fn find(worker: &Handle<M>, id: PeerId) -> Result<Self> {
         let gone = || {
             Error::new(
                 ErrorKind::Closed,
                 "the endpoint has ended and was dropped, or is another worker's",
             )
         };
-        let info = home.enter()?.add_handle(id).ok_or_else(gone)?;
-        Ok(Self::new(home, info))
+        let info = worker.enter()?.add_handle(id).ok_or_else(gone)?;
+        Ok(Self::new(worker, info))
     }
 
     /// Its id, as messages from it show.
@@ -95,7 +95,7 @@ impl<M: Mode> Endpoint<M> {
     /// What it has done so far. Threads that use one mapped region at the same time may miss counts.
     pub fn counters(&self) -> Counters {
         let mut counters =
-            self.0.home.enter().map(|engine| engine.counters(self.0.id)).unwrap_or_default();
+            self.0.worker.enter().map(|engine| engine.counters(self.0.id)).unwrap_or_default();
         let mapped = &self.0.info.mapped;
         counters.puts += mapped.puts.load(Relaxed);
         counters.gets += mapped.gets.load(Relaxed);
@@ -108,7 +108,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// The error that a new operation would get, if the endpoint is closed or lost.
     pub fn check(&self) -> Result<()> {
-        self.0.home.enter()?.check(self.0.id)
+        self.0.worker.enter()?.check(self.0.id)
     }
 
     /// Asks the peer for the range and rights that one of its keys grants.
@@ -118,7 +118,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// Starts an [`unpack`](Self::unpack).
     pub fn start_unpack(&self, key: &Key) -> Request<RemoteRegion<M>, M> {
-        Request::start(&self.0.home, (), |engine, ()| engine.unpack(self.0.id, key).map(Some))
+        Request::start(&self.0.worker, (), |engine, ()| engine.unpack(self.0.id, key).map(Some))
     }
 
     /// Sends a tagged message of any size, and returns once `data` is free again.
@@ -128,7 +128,7 @@ impl<M: Mode> Endpoint<M> {
     pub fn send(&self, tag: u64, data: &(impl Source + ?Sized)) -> Result<()> {
         let data = data.span();
         if self.transport() == Transport::Shm
-            && let Some(mut engine) = self.0.home.step_in()
+            && let Some(mut engine) = self.0.worker.step_in()
             && engine.send_short(self.0.id, USER_SPACE, tag, data)
         {
             return Ok(());
@@ -138,7 +138,7 @@ impl<M: Mode> Endpoint<M> {
 
     #[inline(never)]
     fn send_any(&self, tag: u64, data: Span<'_>) -> Result<()> {
-        lend::borrowed::<M, false>(&self.0.home, data, |engine, data| {
+        lend::borrowed::<M, false>(&self.0.worker, data, |engine, data| {
             engine.send(self.0.id, USER_SPACE, tag, data)
         })
         .map(drop)
@@ -155,7 +155,7 @@ impl<M: Mode> Endpoint<M> {
     #[inline(always)]
     pub fn recv(&self, tag: impl Into<Tag>, buffer: &mut (impl Sink + ?Sized)) -> Result<Envelope> {
         message::recv::<M>(
-            &self.0.home,
+            &self.0.worker,
             tag.into().pattern(USER_SPACE, self.0.id),
             buffer.span_mut(),
         )
@@ -173,7 +173,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// Describes the message that a receive would get now, without taking it or waiting.
     pub fn probe(&self, tag: impl Into<Tag>) -> Result<Option<Envelope>> {
-        message::probe::<M>(&self.0.home, tag.into().pattern(USER_SPACE, self.0.id))
+        message::probe::<M>(&self.0.worker, tag.into().pattern(USER_SPACE, self.0.id))
     }
 
     /// Sends an active message, with a header of up to 256 bytes, to the peer's [handler](crate::Worker::on_message)
@@ -184,7 +184,7 @@ impl<M: Mode> Endpoint<M> {
         header: &[u8],
         payload: &(impl Source + ?Sized),
     ) -> Result<()> {
-        lend::borrowed::<M, false>(&self.0.home, payload.span(), self.active(handler, header))
+        lend::borrowed::<M, false>(&self.0.worker, payload.span(), self.active(handler, header))
             .map(drop)
     }
 
@@ -195,7 +195,7 @@ impl<M: Mode> Endpoint<M> {
         header: &[u8],
         payload: B,
     ) -> Request<B, M> {
-        lend::source(&self.0.home, payload, self.active(handler, header))
+        lend::source(&self.0.worker, payload, self.active(handler, header))
     }
 
     fn active(
@@ -219,30 +219,30 @@ impl<M: Mode> Endpoint<M> {
     /// the peer refused one of them, or an active message.
     #[inline]
     pub fn flush(&self) -> Result<()> {
-        lend::nothing::<M>(&self.0.home, |engine| engine.flush(self.0.id)).map(drop)
+        lend::nothing::<M>(&self.0.worker, |engine| engine.flush(self.0.id)).map(drop)
     }
 
     /// Starts a [`flush`](Self::flush).
     pub fn start_flush(&self) -> Request<(), M> {
-        Request::start(&self.0.home, (), |engine, ()| engine.flush(self.0.id))
+        Request::start(&self.0.worker, (), |engine, ()| engine.flush(self.0.id))
     }
 
     /// Makes the puts, gets and atomics started so far take effect before anything that starts after
     /// this has returned. It waits only where the transport would not keep that order by itself.
     #[inline]
     pub fn fence(&self) -> Result<()> {
-        lend::nothing::<M>(&self.0.home, |engine| engine.fence(self.0.id)).map(drop)
+        lend::nothing::<M>(&self.0.worker, |engine| engine.fence(self.0.id)).map(drop)
     }
 
     /// Starts a [`fence`](Self::fence).
     pub fn start_fence(&self) -> Request<(), M> {
-        Request::start(&self.0.home, (), |engine, ()| engine.fence(self.0.id))
+        Request::start(&self.0.worker, (), |engine, ()| engine.fence(self.0.id))
     }
 
     /// As [`Worker::wait_until`](crate::Worker::wait_until), but it fails if this endpoint ends first.
     #[inline]
     pub fn wait_until(&self, region: &Region, offset: usize, until: Until) -> Result<u64> {
-        watch::wait::<M>(&self.0.home, self.0.id, region, offset, until)
+        watch::wait::<M>(&self.0.worker, self.0.id, region, offset, until)
     }
 
     /// Starts a [`wait_until`](Self::wait_until).
@@ -252,7 +252,7 @@ impl<M: Mode> Endpoint<M> {
         offset: usize,
         until: Until,
     ) -> Request<u64, M> {
-        watch::start(&self.0.home, self.0.id, region, offset, until)
+        watch::start(&self.0.worker, self.0.id, region, offset, until)
     }
 
     /// Refuses new operations, delivers all that was sent, and waits until the peer has it.
@@ -262,23 +262,25 @@ impl<M: Mode> Endpoint<M> {
 
     /// Starts a [`close`](Self::close).
     pub fn start_close(&self) -> Request<(), M> {
-        Request::start(&self.0.home, (), |engine, ()| Ok(Some(engine.await_end(self.0.id, true))))
+        Request::start(&self.0.worker, (), |engine, ()| Ok(Some(engine.await_end(self.0.id, true))))
     }
 
     /// A request that ends with the endpoint: well if either side closed it, and otherwise with the cause.
     pub fn closed(&self) -> Request<(), M> {
-        Request::start(&self.0.home, (), |engine, ()| Ok(Some(engine.await_end(self.0.id, false))))
+        Request::start(&self.0.worker, (), |engine, ()| {
+            Ok(Some(engine.await_end(self.0.id, false)))
+        })
     }
 
     /// Ends the endpoint at once. Its operations fail and give their buffers back, and the peer
     /// changes no more bytes of a [revocable](crate::RegionBuilder::revocable) region.
     pub fn abort(&self) {
-        _ = self.0.home.enter().map(|mut engine| engine.abort(self.0.id));
+        _ = self.0.worker.enter().map(|mut engine| engine.abort(self.0.id));
     }
 
     #[inline(always)]
     pub(crate) fn start_send_in<B: Owned>(&self, space: u32, tag: u64, data: B) -> Request<B, M> {
-        lend::source(&self.0.home, data, |engine, data| engine.send(self.0.id, space, tag, data))
+        lend::source(&self.0.worker, data, |engine, data| engine.send(self.0.id, space, tag, data))
     }
 
     #[inline(always)]
@@ -288,7 +290,7 @@ impl<M: Mode> Endpoint<M> {
         tag: impl Into<Tag>,
         buffer: B,
     ) -> Request<Received<B>, M> {
-        message::start_recv(&self.0.home, tag.into().pattern(space, self.0.id), buffer)
+        message::start_recv(&self.0.worker, tag.into().pattern(space, self.0.id), buffer)
     }
 
     /// What errors call the peer, such as "rank 3". Only the first name counts.
@@ -297,15 +299,15 @@ impl<M: Mode> Endpoint<M> {
     }
 }
 
-outcome!(Endpoint<M>, |completion, home| match completion.into_parcel() {
-    Parcel::Endpoint(info) => Ok(Endpoint::new(home, info)),
-    Parcel::Caller(_, incoming) => Endpoint::accept(home, incoming),
-    Parcel::Lease(_) => unreachable!("a connect or an accept brings no lease"),
+outcome!(Endpoint<M>, |completion, worker| match completion.into_output() {
+    Output::Endpoint(info) => Ok(Endpoint::new(worker, info)),
+    Output::Caller(_, incoming) => Endpoint::accept(worker, incoming),
+    Output::UnpackedKey(_) => unreachable!("a connect or an accept brings no key"),
 });
 
-impl<M: Mode> Drop for Tie<M> {
+impl<M: Mode> Drop for EndpointInner<M> {
     fn drop(&mut self) {
-        _ = self.home.enter().map(|mut engine| engine.drop_handle(self.id));
+        _ = self.worker.enter().map(|mut engine| engine.drop_handle(self.id));
     }
 }
 

@@ -1,27 +1,27 @@
 //! Lending memory to an operation. The engine keeps spans with no lifetime, and these are the two
 //! ways in which that is sound.
 
-use crate::engine::slots::Completion;
+use crate::engine::operations::Completion;
 use crate::engine::{Engine, Started};
 use crate::memory::shared::{Span, SpanMut};
 use crate::worker::Handle;
 use crate::worker::wait::{Abandon, Pace};
 use crate::{Mode, Outcome, Owned, Request, Result, Sink};
 
-/// Starts an operation on `span`, and waits for it. `begin` may keep the span only in the slot that it returns.
+/// Starts an operation on `span`, and waits for it. `begin` may keep the span only in the operation that it returns.
 #[inline(always)]
 pub(crate) fn borrowed<M: Mode, const WRITE: bool>(
-    home: &Handle<M>,
+    worker: &Handle<M>,
     span: Span<'_, WRITE>,
     begin: impl FnOnce(&mut Engine, Span<'static, WRITE>) -> Started,
 ) -> Result<Completion> {
-    let mut engine = home.enter()?;
+    let mut engine = worker.enter()?;
     // SAFETY: the guard ends the operation before this call returns or unwinds.
     let span = unsafe { span.extend() };
-    let Some(slot) = without_unwinding(|| begin(&mut engine, span))? else {
+    let Some(operation) = without_unwinding(|| begin(&mut engine, span))? else {
         return Ok(Completion::default());
     };
-    Abandon::<M>::new(home, slot).finish(Some(engine), Pace::until(None))
+    Abandon::<M>::new(worker, operation).finish(Some(engine), Pace::until(None))
 }
 
 /// Nothing should panic while an operation is being started. The engine would then keep a span that
@@ -45,21 +45,21 @@ pub(crate) fn without_unwinding<T>(work: impl FnOnce() -> T) -> T {
 /// As [`borrowed`], for an operation with no local bytes.
 #[inline(always)]
 pub(crate) fn nothing<M: Mode>(
-    home: &Handle<M>,
+    worker: &Handle<M>,
     begin: impl FnOnce(&mut Engine) -> Started,
 ) -> Result<Completion> {
-    borrowed::<M, false>(home, Span::EMPTY, |engine, _| begin(engine))
+    borrowed::<M, false>(worker, Span::EMPTY, |engine, _| begin(engine))
 }
 
 /// Starts an operation that reads `buffer`.
 #[inline(always)]
 pub(crate) fn source<B: Owned, M: Mode>(
-    home: &Handle<M>,
+    worker: &Handle<M>,
     buffer: B,
     begin: impl FnOnce(&mut Engine, Span<'static>) -> Started,
 ) -> Request<B, M> {
-    Request::start(home, buffer, |engine, buffer: &mut B| {
-        // SAFETY: an owned buffer's bytes do not move, and the request keeps it untouched until the slot is done.
+    Request::start(worker, buffer, |engine, buffer: &mut B| {
+        // SAFETY: an owned buffer's bytes do not move, and the request keeps it untouched until the operation is done.
         begin(engine, unsafe { buffer.span().extend() })
     })
 }
@@ -67,11 +67,11 @@ pub(crate) fn source<B: Owned, M: Mode>(
 /// Starts an operation that writes `buffer`.
 #[inline(always)]
 pub(crate) fn sink<B: Owned + Sink, T: Outcome<M, Held = B>, M: Mode>(
-    home: &Handle<M>,
+    worker: &Handle<M>,
     buffer: B,
     begin: impl FnOnce(&mut Engine, SpanMut<'static>) -> Started,
 ) -> Request<T, M> {
-    Request::start(home, buffer, |engine, buffer: &mut B| {
+    Request::start(worker, buffer, |engine, buffer: &mut B| {
         // SAFETY: as in `source`.
         begin(engine, unsafe { buffer.span_mut().extend() })
     })

@@ -10,7 +10,6 @@
 
 mod address;
 mod collective;
-mod commons;
 mod config;
 mod connect;
 mod context;
@@ -26,6 +25,7 @@ mod message;
 mod protocol;
 mod remote;
 mod request;
+mod resources;
 mod service;
 mod sys;
 mod transport;

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 
-use crate::engine::slots::Parcel;
+use crate::engine::operations::Output;
 use crate::request::outcome;
 use crate::worker::Handle;
 use crate::{Endpoint, Incoming, Local, Mode, Request, Result};
@@ -11,14 +11,14 @@ use crate::{Endpoint, Incoming, Local, Mode, Request, Result};
 /// An address at which peers connect. Handshakes run in the background, and only callers that have
 /// proved the secret come out. Dropping it turns down those that wait.
 pub struct Listener<M: Mode = Local> {
-    home: Handle<M>,
+    worker: Handle<M>,
     number: u64,
     address: SocketAddr,
 }
 
 impl<M: Mode> Listener<M> {
-    pub(crate) fn new(home: Handle<M>, number: u64, address: SocketAddr) -> Self {
-        Self { home, number, address }
+    pub(crate) fn new(worker: Handle<M>, number: u64, address: SocketAddr) -> Self {
+        Self { worker, number, address }
     }
 
     /// The address, with the port that was chosen.
@@ -34,7 +34,7 @@ impl<M: Mode> Listener<M> {
     /// Starts an [`accept`](Self::accept). The caller is accepted when the request gives its outcome,
     /// so one that is dropped loses nobody.
     pub fn start_accept(&self) -> Request<Endpoint<M>, M> {
-        Request::start(&self.home, (), |engine, ()| Ok(Some(engine.await_caller(self.number))))
+        Request::start(&self.worker, (), |engine, ()| Ok(Some(engine.await_caller(self.number))))
     }
 
     /// Waits for a caller, and leaves the decision open.
@@ -44,18 +44,18 @@ impl<M: Mode> Listener<M> {
 
     /// Starts an [`incoming`](Self::incoming).
     pub fn start_incoming(&self) -> Request<Incoming, M> {
-        Request::start(&self.home, (), |engine, ()| Ok(Some(engine.await_caller(self.number))))
+        Request::start(&self.worker, (), |engine, ()| Ok(Some(engine.await_caller(self.number))))
     }
 }
 
-outcome!(Incoming, |completion, _| match completion.into_parcel() {
-    Parcel::Caller(_, incoming) => Ok(incoming),
-    _ => unreachable!("a listener's slot brings a caller"),
+outcome!(Incoming, |completion, _| match completion.into_output() {
+    Output::Caller(_, incoming) => Ok(incoming),
+    _ => unreachable!("a listener's operation brings a caller"),
 });
 
 impl<M: Mode> Drop for Listener<M> {
     fn drop(&mut self) {
-        _ = self.home.enter().map(|mut engine| engine.stop_listening(Some(self.number)));
+        _ = self.worker.enter().map(|mut engine| engine.stop_listening(Some(self.number)));
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
+use crate::engine::operations::Completion;
 use crate::engine::peer::PeerId;
-use crate::engine::slots::Completion;
 use crate::memory::shared::SpanMut;
 use crate::protocol::matching::{Label, Pattern};
 use crate::request::sealed::Finish;
@@ -90,41 +90,41 @@ impl<M: Mode, B: Owned> Finish<M> for Received<B> {
 
 #[inline(always)]
 pub(crate) fn recv<M: Mode>(
-    home: &Handle<M>,
+    worker: &Handle<M>,
     pattern: Pattern,
     sink: SpanMut<'_>,
 ) -> Result<Envelope> {
     if pattern.label.source != PeerId::NONE.0
-        && let Some(mut engine) = home.step_in()
-        && let Some(completion) = engine.receive_short(&pattern, sink, || home.quick_looks())
+        && let Some(mut engine) = worker.step_in()
+        && let Some(completion) = engine.receive_short(&pattern, sink, || worker.quick_looks())
     {
         return Ok(Envelope::of(completion));
     }
-    recv_any::<M>(home, pattern, sink)
+    recv_any::<M>(worker, pattern, sink)
 }
 
 #[inline(never)]
-fn recv_any<M: Mode>(home: &Handle<M>, pattern: Pattern, sink: SpanMut<'_>) -> Result<Envelope> {
+fn recv_any<M: Mode>(worker: &Handle<M>, pattern: Pattern, sink: SpanMut<'_>) -> Result<Envelope> {
     if pattern.label.source != PeerId::NONE.0
-        && let Some(completion) = home.enter()?.receive_directly(&pattern, sink)
+        && let Some(completion) = worker.enter()?.receive_directly(&pattern, sink)
     {
         return Ok(Envelope::of(completion));
     }
-    lend::borrowed::<M, true>(home, sink, |engine, sink| engine.receive(pattern, sink).map(Some))
+    lend::borrowed::<M, true>(worker, sink, |engine, sink| engine.receive(pattern, sink).map(Some))
         .map(Envelope::of)
 }
 
 #[inline]
 pub(crate) fn start_recv<M: Mode, B: Owned + Sink>(
-    home: &Handle<M>,
+    worker: &Handle<M>,
     pattern: Pattern,
     buffer: B,
 ) -> Request<Received<B>, M> {
-    lend::sink(home, buffer, |engine, sink| engine.receive(pattern, sink).map(Some))
+    lend::sink(worker, buffer, |engine, sink| engine.receive(pattern, sink).map(Some))
 }
 
-pub(crate) fn probe<M: Mode>(home: &Handle<M>, pattern: Pattern) -> Result<Option<Envelope>> {
-    let mut engine = home.enter()?;
+pub(crate) fn probe<M: Mode>(worker: &Handle<M>, pattern: Pattern) -> Result<Option<Envelope>> {
+    let mut engine = worker.enter()?;
     engine.poll();
     engine.probe(&pattern).map(|found| found.map(Envelope::of))
 }
@@ -134,7 +134,7 @@ pub(crate) fn probe<M: Mode>(home: &Handle<M>, pattern: Pattern) -> Result<Optio
 /// Until then a short payload counts against the sender's credit, and a long one stays with the
 /// sender. Dropping the message discards the payload.
 pub struct Message<M: Mode = Local> {
-    home: Handle<M>,
+    worker: Handle<M>,
     /// `None` once the payload is being received.
     number: Option<u32>,
     envelope: Envelope,
@@ -143,13 +143,13 @@ pub struct Message<M: Mode = Local> {
 
 impl<M: Mode> Message<M> {
     /// Returns the handler's id too.
-    pub(crate) fn claim(home: &Handle<M>, number: u32) -> Result<(u16, Self)> {
-        let mut engine = home.enter()?;
+    pub(crate) fn claim(worker: &Handle<M>, number: u32) -> Result<(u16, Self)> {
+        let mut engine = worker.enter()?;
         let (envelope, header) =
             (Envelope::of(engine.describe(number)), engine.take_active_header(number));
         Ok((
             envelope.tag as u16,
-            Self { home: home.clone(), number: Some(number), envelope, header },
+            Self { worker: worker.clone(), number: Some(number), envelope, header },
         ))
     }
 
@@ -175,13 +175,13 @@ impl<M: Mode> Message<M> {
 
     /// That endpoint, to answer on.
     pub fn endpoint(&self) -> Result<Endpoint<M>> {
-        Endpoint::find(&self.home, PeerId(self.source().0))
+        Endpoint::find(&self.worker, PeerId(self.source().0))
     }
 
     /// Receives the payload into the start of `buffer`.
     pub fn recv(self, buffer: &mut (impl Sink + ?Sized)) -> Result<Envelope> {
-        let (home, number) = self.into_parts();
-        lend::borrowed::<M, true>(&home, buffer.span_mut(), |engine, sink| {
+        let (worker, number) = self.into_parts();
+        lend::borrowed::<M, true>(&worker, buffer.span_mut(), |engine, sink| {
             Ok(Some(engine.receive_claimed(number, sink)))
         })
         .map(Envelope::of)
@@ -189,8 +189,8 @@ impl<M: Mode> Message<M> {
 
     /// Starts a [`recv`](Self::recv).
     pub fn start_recv<B: Owned + Sink>(self, buffer: B) -> Request<Received<B>, M> {
-        let (home, number) = self.into_parts();
-        lend::sink(&home, buffer, |engine, sink| Ok(Some(engine.receive_claimed(number, sink))))
+        let (worker, number) = self.into_parts();
+        lend::sink(&worker, buffer, |engine, sink| Ok(Some(engine.receive_claimed(number, sink))))
     }
 
     /// Receives the payload into a new vector. The sender chose its [`len`](Self::len), so check that first.
@@ -208,14 +208,14 @@ impl<M: Mode> Message<M> {
     }
 
     fn into_parts(mut self) -> (Handle<M>, u32) {
-        (self.home.clone(), self.number.take().expect("only this and dropping take the number"))
+        (self.worker.clone(), self.number.take().expect("only this and dropping take the number"))
     }
 }
 
 impl<M: Mode> Drop for Message<M> {
     fn drop(&mut self) {
         if let Some(number) = self.number {
-            _ = self.home.enter().map(|mut engine| engine.discard_claimed(number));
+            _ = self.worker.enter().map(|mut engine| engine.discard_claimed(number));
         }
     }
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use smallbox::smallbox;
 
-use crate::engine::slots::{Completion, Keepsake, SlotId};
+use crate::engine::operations::{Completion, OperationId, Retained};
 use crate::engine::{Engine, Started};
 use crate::lend::without_unwinding;
 use crate::worker::Handle;
@@ -37,7 +37,7 @@ pub(crate) mod sealed {
         fn finish(
             held: Self::Held,
             result: Result<Completion>,
-            home: &Handle<M>,
+            worker: &Handle<M>,
         ) -> Result<Self, Self::Failure>;
     }
 }
@@ -59,7 +59,7 @@ impl<M: Mode, B: Owned> Finish<M> for B {
 
 /// Implements [`Finish`] for an outcome that holds no buffer.
 macro_rules! outcome {
-    ($type:ty, |$completion:pat_param, $home:pat_param| $make:expr) => {
+    ($type:ty, |$completion:pat_param, $worker:pat_param| $make:expr) => {
         impl<M: $crate::Mode> $crate::request::sealed::Finish<M> for $type {
             type Held = ();
             type Failure = $crate::Error;
@@ -67,8 +67,8 @@ macro_rules! outcome {
             #[inline]
             fn finish(
                 (): (),
-                result: $crate::Result<$crate::engine::slots::Completion>,
-                $home: &$crate::worker::Handle<M>,
+                result: $crate::Result<$crate::engine::operations::Completion>,
+                $worker: &$crate::worker::Handle<M>,
             ) -> $crate::Result<Self> {
                 result.and_then(|$completion| $make)
             }
@@ -87,29 +87,29 @@ outcome!(u64, |completion, _| Ok(completion.value));
 /// operation goes on unheard, except that a receive, a wait or a connect is undone.
 #[must_use = "only a request tells whether its operation failed"]
 pub struct Request<T: Outcome<M>, M: Mode = Local> {
-    home: Handle<M>,
+    worker: Handle<M>,
     /// `None` once the outcome has been given.
     flight: Option<(State, T::Held)>,
 }
 
 enum State {
-    Slot(SlotId),
+    Operation(OperationId),
     /// The operation ended within the call that started it.
     Ready(Result<u64>),
 }
 
 impl<T: Outcome<M>, M: Mode> Request<T, M> {
-    /// `begin` may let the operation use the bytes of `held` until its slot is done.
+    /// `begin` may let the operation use the bytes of `held` until its operation is done.
     #[inline(always)]
     pub(crate) fn start(
-        home: &Handle<M>,
+        worker: &Handle<M>,
         held: T::Held,
         begin: impl FnOnce(&mut Engine, &mut T::Held) -> Started,
     ) -> Self {
-        let mut request = Self::ready(home, held, Ok(0));
+        let mut request = Self::ready(worker, held, Ok(0));
         if let Some((state, held)) = &mut request.flight {
-            // Leaving the engine runs wakers. If one panics, the request must already know its slot.
-            match home.enter() {
+            // Leaving the engine runs wakers. If one panics, the request must already know its operation.
+            match worker.enter() {
                 Ok(mut engine) => {
                     *state = without_unwinding(|| begin(&mut engine, held))
                         .map_or_else(|error| State::Ready(Err(error)), State::of)
@@ -121,8 +121,8 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
     }
 
     #[inline(always)]
-    pub(crate) fn ready(home: &Handle<M>, held: T::Held, result: Result<u64>) -> Self {
-        Self { home: home.clone(), flight: Some((State::Ready(result), held)) }
+    pub(crate) fn ready(worker: &Handle<M>, held: T::Held, result: Result<u64>) -> Self {
+        Self { worker: worker.clone(), flight: Some((State::Ready(result), held)) }
     }
 
     /// Waits for the outcome.
@@ -132,10 +132,10 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
     #[inline]
     pub fn wait(mut self) -> Result<T, T::Error> {
         let result = loop {
-            let Some(slot) = self.slot() else { break None };
+            let Some(operation) = self.operation() else { break None };
             if let Some(result) =
-                poll_until::<M, _>(&self.home, &mut Pace::until(None), true, |engine| {
-                    engine.take(slot)
+                poll_until::<M, _>(&self.worker, &mut Pace::until(None), true, |engine| {
+                    engine.take(operation)
                 })
                 .transpose()
             {
@@ -152,11 +152,11 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
 
     /// Waits until the operation is done or `timeout` has passed, and says which. The operation goes on either way.
     pub fn done_within(&self, timeout: Duration) -> bool {
-        let Some(slot) = self.slot() else { return true };
+        let Some(operation) = self.operation() else { return true };
         let mut pace = Pace::until(Instant::now().checked_add(timeout));
         !matches!(
-            poll_until::<M, _>(&self.home, &mut pace, true, |engine| engine
-                .is_done(slot)
+            poll_until::<M, _>(&self.worker, &mut pace, true, |engine| engine
+                .is_done(operation)
                 .then_some(())),
             Ok(None)
         )
@@ -175,7 +175,7 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
     /// One that can no longer be cancelled goes on while its endpoint moves bytes. If that stands
     /// still for a second, the endpoint is aborted to free the buffer.
     pub fn deadline(self, deadline: Instant) -> Self {
-        self.with_slot(|engine, slot| engine.set_deadline(slot, deadline));
+        self.with_operation(|engine, operation| engine.set_deadline(operation, deadline));
         self
     }
 
@@ -183,38 +183,45 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
     ///
     /// A cancelled send or receive has moved no message. A cancelled put or atomic may have taken effect.
     pub fn cancel(&self) {
-        self.with_slot(|engine, slot| {
-            engine.cancel(slot, Error::new(ErrorKind::Cancelled, "the operation was cancelled"))
+        self.with_operation(|engine, operation| {
+            engine
+                .cancel(operation, Error::new(ErrorKind::Cancelled, "the operation was cancelled"))
         });
     }
 
     /// Has `callback` called with the outcome, inside a later call that waits on the worker or polls it.
     /// It is dropped instead if the last [`Worker`](crate::Worker) handle goes first.
     pub fn on_complete(mut self, callback: impl FnOnce(Result<T, T::Error>) + Keepable<M>) {
-        let slot = match (&self.flight, self.home.enter()) {
-            (Some((State::Slot(slot), _)), Ok(_)) => *slot,
-            (Some((State::Ready(result), _)), Ok(mut engine)) => engine.done_slot(result.clone()),
+        let operation = match (&self.flight, self.worker.enter()) {
+            (Some((State::Operation(operation), _)), Ok(_)) => *operation,
+            (Some((State::Ready(result), _)), Ok(mut engine)) => {
+                engine.done_operation(result.clone())
+            }
             _ => return,
         };
         let parts = self.flight.take().map(|(_, held)| held);
-        self.home.set_callback(
-            slot,
+        self.worker.set_callback(
+            operation,
             smallbox!(Pending::<T, M, _> { held: parts, callback: Some(callback) }),
         );
     }
 
     #[inline(always)]
-    fn slot(&self) -> Option<SlotId> {
-        if let Some((State::Slot(slot), _)) = self.flight { Some(slot) } else { None }
-    }
-
-    fn with_slot(&self, work: impl FnOnce(&mut Engine, SlotId)) {
-        if let Some(slot) = self.slot() {
-            _ = self.home.enter().map(|mut engine| work(&mut engine, slot));
+    fn operation(&self) -> Option<OperationId> {
+        if let Some((State::Operation(operation), _)) = self.flight {
+            Some(operation)
+        } else {
+            None
         }
     }
 
-    /// `taken` is what the slot gave, or why the engine could not be entered.
+    fn with_operation(&self, work: impl FnOnce(&mut Engine, OperationId)) {
+        if let Some(operation) = self.operation() {
+            _ = self.worker.enter().map(|mut engine| work(&mut engine, operation));
+        }
+    }
+
+    /// `taken` is what the operation gave, or why the engine could not be entered.
     #[inline(always)]
     fn conclude(&mut self, taken: Option<Result<Result<Completion>>>) -> Result<T, T::Error> {
         let (state, held) = self.flight.take().expect("a request gives its outcome once");
@@ -227,46 +234,53 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
             (None, State::Ready(result)) => {
                 result.map(|value| Completion { value, ..Completion::default() })
             }
-            (None, State::Slot(_)) => unreachable!("a slot is taken before its request concludes"),
+            (None, State::Operation(_)) => {
+                unreachable!("an operation is taken before its request concludes")
+            }
         };
-        T::finish(held, result, &self.home)
+        T::finish(held, result, &self.worker)
     }
 
     /// The outcome, or else `waker` is woken when there is one. Unlike polling the future, this
     /// neither advances the worker nor runs its handlers.
     pub(crate) fn outcome_or_wake(&mut self, waker: &Waker) -> Option<Result<T, T::Error>> {
-        let take = |slot| {
-            let mut engine = self.home.enter()?;
-            let result = engine.take(slot);
+        let take = |operation| {
+            let mut engine = self.worker.enter()?;
+            let result = engine.take(operation);
             if result.is_none() {
-                engine.set_waker(slot, waker.clone());
+                engine.set_waker(operation, waker.clone());
             }
             Ok(result)
         };
-        match self.slot().map(|slot| take(slot).transpose()) {
+        match self.operation().map(|operation| take(operation).transpose()) {
             Some(None) => None,
             taken => Some(self.conclude(taken.flatten())),
         }
     }
 
-    /// Takes the slot's result, or sees to it that the task is woken.
-    fn poll_slot(&self, slot: SlotId, task: &Context<'_>) -> Result<Option<Result<Completion>>> {
-        let mut engine = self.home.enter()?;
-        if !engine.is_done(slot) {
+    /// Takes the operation's result, or sees to it that the task is woken.
+    fn poll_operation(
+        &self,
+        operation: OperationId,
+        task: &Context<'_>,
+    ) -> Result<Option<Result<Completion>>> {
+        let mut engine = self.worker.enter()?;
+        if !engine.is_done(operation) {
             engine.poll();
         }
-        if let Some(result) = engine.take(slot) {
+        if let Some(result) = engine.take(operation) {
             return Ok(Some(result));
         }
-        let (has_calls, has_waker) = (engine.has_calls(), engine.has_waker(slot, task.waker()));
+        let (has_calls, has_waker) =
+            (engine.has_calls(), engine.has_waker(operation, task.waker()));
         drop(engine);
         if has_calls {
-            run_calls::<M>(&self.home);
+            run_calls::<M>(&self.worker);
         }
         // Cloning is the user's code, and so happens outside.
         let waker = (!has_waker).then(|| task.waker().clone());
-        let mut engine = self.home.enter()?;
-        waker.into_iter().for_each(|waker| engine.set_waker(slot, waker));
+        let mut engine = self.worker.enter()?;
+        waker.into_iter().for_each(|waker| engine.set_waker(operation, waker));
         let is_handed_over = engine.hand_over();
         drop(engine);
         if !is_handed_over {
@@ -278,8 +292,8 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
 
 impl State {
     #[inline(always)]
-    fn of(slot: Option<SlotId>) -> Self {
-        slot.map_or(Self::Ready(Ok(0)), Self::Slot)
+    fn of(operation: Option<OperationId>) -> Self {
+        operation.map_or(Self::Ready(Ok(0)), Self::Operation)
     }
 }
 
@@ -289,7 +303,7 @@ impl<T: Outcome<M>, M: Mode> Future for Request<T, M> {
     type Output = Result<T, T::Error>;
 
     fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.slot().map(|slot| self.poll_slot(slot, task).transpose()) {
+        match self.operation().map(|operation| self.poll_operation(operation, task).transpose()) {
             Some(None) => Poll::Pending,
             taken => Poll::Ready(self.conclude(taken.flatten())),
         }
@@ -300,16 +314,16 @@ impl<T: Outcome<M>, M: Mode> Drop for Request<T, M> {
     #[inline]
     fn drop(&mut self) {
         #[cold]
-        fn detach<M: Mode>(home: &Handle<M>, slot: SlotId, keepsake: Keepsake) {
+        fn detach<M: Mode>(worker: &Handle<M>, operation: OperationId, retained: Retained) {
             // Entering runs no code of the user's, so nothing unwinds while the buffer is held here.
-            match home.enter() {
-                Ok(mut engine) => engine.detach(slot, Some(keepsake)),
-                Err(_) => std::mem::forget(keepsake),
+            match worker.enter() {
+                Ok(mut engine) => engine.detach(operation, Some(retained)),
+                Err(_) => std::mem::forget(retained),
             }
         }
 
-        if let Some((State::Slot(slot), held)) = self.flight.take() {
-            detach::<M>(&self.home, slot, smallbox!(held));
+        if let Some((State::Operation(operation), held)) = self.flight.take() {
+            detach::<M>(&self.worker, operation, smallbox!(held));
         }
     }
 }
@@ -326,13 +340,13 @@ struct Pending<T: Outcome<M>, M: Mode, F> {
 }
 
 impl<T: Outcome<M>, M: Mode, F: FnOnce(Result<T, T::Error>)> Callback<M> for Pending<T, M, F> {
-    fn run(&mut self, result: Result<Completion>, home: &Handle<M>) {
+    fn run(&mut self, result: Result<Completion>, worker: &Handle<M>) {
         if let Some((held, callback)) = self.held.take().zip(self.callback.take()) {
-            callback(T::finish(held, result, home));
+            callback(T::finish(held, result, worker));
         }
     }
 
-    fn keepsake(&mut self) -> Option<Keepsake> {
-        self.held.take().map(|held| -> Keepsake { smallbox!(held) })
+    fn retained(&mut self) -> Option<Retained> {
+        self.held.take().map(|held| -> Retained { smallbox!(held) })
     }
 }

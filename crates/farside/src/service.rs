@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use slab::Slab;
 
-use crate::commons::Commons;
-use crate::engine::hub::{Hub, TICK, attention};
+use crate::engine::mailbox::{Mailbox, TICK, attention};
 use crate::engine::{Core, Entered};
-use crate::sys::{Bell, Interest, Poller, lock};
+use crate::resources::Resources;
+use crate::sys::{EventFd, Interest, Poller, lock};
 use crate::{Error, Result};
 
 const STOP: u64 = u64::MAX;
@@ -32,7 +32,7 @@ pub(crate) struct Service {
 struct Shared {
     poller: Arc<Poller>,
     engines: Mutex<Slab<Weak<Core>>>,
-    stop: Bell,
+    stop: EventFd,
 }
 
 impl Service {
@@ -50,18 +50,18 @@ impl Service {
         let shared = Arc::new(Shared {
             poller: Arc::new(Poller::new()?),
             engines: Mutex::default(),
-            stop: Bell::new()?,
+            stop: EventFd::new()?,
         });
         shared.poller.add(&shared.stop, STOP, Interest::IN)?;
         Ok(Self { shared, thread: None })
     }
 
     /// Makes an engine that this thread looks after.
-    pub(crate) fn engine(&self, commons: Arc<Commons>, has_owner: bool) -> Result<Arc<Core>> {
+    pub(crate) fn engine(&self, resources: Arc<Resources>, has_owner: bool) -> Result<Arc<Core>> {
         let mut engines = lock(&self.shared.engines);
         engines.retain(|_, engine| engine.strong_count() > 0);
-        let hub = Hub::new(self.shared.poller.clone(), engines.vacant_key() as u64)?;
-        let core = Arc::new(Core::new(commons, hub, has_owner)?);
+        let mailbox = Mailbox::new(self.shared.poller.clone(), engines.vacant_key() as u64)?;
+        let core = Arc::new(Core::new(resources, mailbox, has_owner)?);
         engines.insert(Arc::downgrade(&core));
         Ok(core)
     }
@@ -96,18 +96,18 @@ impl Shared {
 }
 
 fn look_after(core: &Core, is_tick: bool) {
-    let hub = &core.hub;
+    let mailbox = &core.mailbox;
     if !is_tick {
-        hub.watching.store(false, Release);
-    } else if !hub.ticking.load(Acquire) {
+        mailbox.watching.store(false, Release);
+    } else if !mailbox.ticking.load(Acquire) {
         return;
     }
-    let ignored = hub.attention.fetch_or(attention::TICK | attention::DESCRIPTORS, Release)
+    let ignored = mailbox.attention.fetch_or(attention::TICK | attention::DESCRIPTORS, Release)
         & attention::TICK
         != 0;
-    let polls = hub.polls.load(Relaxed);
-    let is_away = hub.polls_seen.swap(polls, Relaxed) == polls;
-    let is_hurried = hub.hurried.swap(false, Relaxed);
+    let polls = mailbox.polls.load(Relaxed);
+    let is_away = mailbox.polls_seen.swap(polls, Relaxed) == polls;
+    let is_hurried = mailbox.hurried.swap(false, Relaxed);
     let next = match is_away.then(|| core.visit()) {
         Some(Some(engine)) => return serve(core, engine),
         // An owner that has not come out since the last try is in the middle of something long.
@@ -115,7 +115,7 @@ fn look_after(core: &Core, is_tick: bool) {
         None if !is_hurried => SLOW_TICK,
         _ => TICK,
     };
-    hub.tick_in(next);
+    mailbox.tick_in(next);
 }
 
 fn serve(core: &Core, mut engine: Entered<'_>) {
@@ -124,7 +124,7 @@ fn serve(core: &Core, mut engine: Entered<'_>) {
         return;
     }
     let (start, news) = (Instant::now(), engine.news());
-    let mut last_busy = engine.attend(core.hub.attention.swap(0, Acquire)).then_some(start);
+    let mut last_busy = engine.attend(core.mailbox.attention.swap(0, Acquire)).then_some(start);
     loop {
         let (is_busy, now) = (engine.progress(), Instant::now());
         last_busy = if is_busy { Some(now) } else { last_busy };
@@ -135,10 +135,10 @@ fn serve(core: &Core, mut engine: Entered<'_>) {
             return;
         }
         if core.is_wanted() {
-            return core.hub.tick_in(RETRY);
+            return core.mailbox.tick_in(RETRY);
         }
         if now - start > TURN || has_news && now - start > LINGER {
-            return core.hub.tick_in(Duration::ZERO);
+            return core.mailbox.tick_in(Duration::ZERO);
         }
     }
 }

@@ -7,7 +7,7 @@ use crate::{Mode, Region, Request, Result, Until};
 
 #[inline]
 pub(crate) fn wait<M: Mode>(
-    home: &Handle<M>,
+    worker: &Handle<M>,
     peer: PeerId,
     region: &Region,
     offset: usize,
@@ -15,25 +15,25 @@ pub(crate) fn wait<M: Mode>(
 ) -> Result<u64> {
     region.check_word(offset, 8)?;
     let look = || region.memory.load(offset).filter(|&word| until.holds(word));
-    let (mut pace, looks) = (Pace::until(None), home.quick_looks().min(16));
+    let (mut pace, looks) = (Pace::until(None), worker.quick_looks().min(16));
     // A peer that maps the region writes the word with no help from the engine.
     if let Some(word) =
-        poll_until::<M, _>(home, &mut pace, false, |_| (0..looks).find_map(|_| look()))?
+        poll_until::<M, _>(worker, &mut pace, false, |_| (0..looks).find_map(|_| look()))?
     {
         return Ok(word);
     }
-    let slot = home.enter()?.watch(peer, &region.memory, offset, until)?;
-    Abandon::<M>::new(home, slot).finish(None, pace).map(|completion| completion.value)
+    let operation = worker.enter()?.watch(peer, &region.memory, offset, until)?;
+    Abandon::<M>::new(worker, operation).finish(None, pace).map(|completion| completion.value)
 }
 
 pub(crate) fn start<M: Mode>(
-    home: &Handle<M>,
+    worker: &Handle<M>,
     peer: PeerId,
     region: &Region,
     offset: usize,
     until: Until,
 ) -> Request<u64, M> {
-    Request::start(home, (), |engine, ()| {
+    Request::start(worker, (), |engine, ()| {
         region.check_word(offset, 8)?;
         engine.watch(peer, &region.memory, offset, until).map(Some)
     })

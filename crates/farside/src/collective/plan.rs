@@ -126,7 +126,7 @@ impl<B: Send + 'static> Plan<B> {
     /// The buffers may have been replaced since the last start, so they are checked each time.
     fn compile(&mut self) -> Result<(Compiled, Buffers<'static>)> {
         let state = self.team.state();
-        state.facts.birth.check()?;
+        state.facts.creator.check()?;
         let buffers = (self.lend)(self.buffers.as_mut().expect("a plan has its buffers"));
         let shape = self.recipe.shape(&buffers, self.team.rank(), self.team.size())?;
         let known = self.compiled.take().filter(|compiled| compiled.shape == shape);
@@ -161,7 +161,7 @@ impl<B: Send + 'static> Plan<B> {
     /// Waits for the last start to end, and gives its outcome.
     pub fn wait(&mut self) -> Result<()> {
         self.team.state().wait(&self.ticket, Patience::Forever);
-        self.team.state().facts.birth.check()?;
+        self.team.state().facts.creator.check()?;
         self.ticket.outcome()
     }
 
@@ -180,7 +180,7 @@ impl<B: Send + 'static> Plan<B> {
 
 impl<B: Send + 'static> Drop for Plan<B> {
     fn drop(&mut self) {
-        if !self.ticket.is_done() && self.team.state().facts.birth.is_here() {
+        if !self.ticket.is_done() && self.team.state().facts.creator.is_here() {
             self.ticket.keep_until_done(Box::new(self.buffers.take()));
         }
     }

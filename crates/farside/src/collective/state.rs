@@ -23,7 +23,7 @@ use super::ticket::Ticket;
 use super::tuning::{CACHED_SCHEDULES, CACHED_STEPS, NAP};
 use crate::error::contain_panic;
 use crate::memory::shared::{Span, SpanMut};
-use crate::sys::Birth;
+use crate::sys::Creator;
 use crate::{Error, Result};
 
 /// The part of a team that needs no lock.
@@ -34,7 +34,7 @@ pub(super) struct Facts {
     pub forced: Forced,
     /// Whether the job has more ranks than cores on this host.
     pub crowded: bool,
-    pub birth: Birth,
+    pub creator: Creator,
 }
 
 impl Facts {
@@ -128,7 +128,7 @@ impl State {
     pub fn run(&self, recipe: &Recipe, buffers: Buffers) -> Result<()> {
         let ledger = &*self.facts.ledger;
         if self.direct_kinds >> recipe.kind as u16 & 1 == 1
-            && self.facts.birth.is_here()
+            && self.facts.creator.is_here()
             && let Some(short) = Short::of(recipe, &buffers, ledger.rank, ledger.members.len())
         {
             let mut turn = self.lane.quickly();
@@ -159,7 +159,7 @@ impl State {
         in_place: bool,
     ) -> Result<()> {
         let buffers = Buffers { input, output, in_place };
-        self.facts.birth.check()?;
+        self.facts.creator.check()?;
         let shape = recipe.shape(&buffers, self.facts.ledger.rank, self.facts.topology.size())?;
         let mut lane = self.advance(self.lane(), Patience::Forever, Lane::is_idle);
         let compiled = self.compile(&mut lane.schedules, &recipe, shape);
@@ -243,7 +243,7 @@ impl State {
     /// Advances calls until `ticket` is done, which it says.
     pub fn wait(&self, ticket: &Ticket, patience: Patience) -> bool {
         // In a forked child nothing runs, and the lock may have been held at the fork.
-        if ticket.is_done() || !self.facts.birth.is_here() {
+        if ticket.is_done() || !self.facts.creator.is_here() {
             return true;
         }
         drop(self.advance(self.lane(), patience, |_| ticket.is_done()));

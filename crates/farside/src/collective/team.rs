@@ -133,7 +133,7 @@ impl Team {
     /// closing it fails them. What a rank sends to itself is received through [`Self::worker`].
     pub fn endpoint(&self, rank: usize) -> Result<Endpoint<Shared>> {
         let facts = &self.state().facts;
-        facts.birth.check()?;
+        facts.creator.check()?;
         check_rank(rank, self.size())?;
         facts.mesh.endpoint(facts.ledger.members[rank])
     }
@@ -162,7 +162,7 @@ impl Team {
     /// and so do later ones. Any thread may call it at any time.
     pub fn abort(&self, reason: &str) {
         let facts = &self.state().facts;
-        if facts.birth.is_here() {
+        if facts.creator.is_here() {
             let text =
                 format!("rank {} aborted the team: {}", self.rank(), printable(reason.as_bytes()));
             facts.fail(0, Error::new(ErrorKind::Cancelled, text));
@@ -172,7 +172,7 @@ impl Team {
     /// The error that the next call would end with, if it is known already.
     pub fn check(&self) -> Result<()> {
         let facts = &self.state().facts;
-        facts.birth.check()?;
+        facts.creator.check()?;
         facts.ledger.verdict_on(facts.ledger.issued()).map_or(Ok(()), |verdict| Err(verdict.error))
     }
 
@@ -203,7 +203,7 @@ fn check_rank(rank: usize, size: usize) -> Result<()> {
 impl Drop for Membership {
     fn drop(&mut self) {
         let facts = &self.0.facts;
-        if !facts.birth.is_here() {
+        if !facts.creator.is_here() {
             // The child has no progress thread, and must leave the parent's connections alone.
             return std::mem::forget(self.0.clone());
         }

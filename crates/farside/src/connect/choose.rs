@@ -11,8 +11,8 @@ use socket2::SockRef;
 use super::Connection;
 use super::auth::Role;
 use super::stream::Stream;
-use crate::commons::Commons;
 use crate::protocol::handshake::Introduction;
+use crate::resources::Resources;
 use crate::sys::Fd;
 use crate::transport::shm::{self, ShmLink};
 use crate::transport::tcp::TcpLink;
@@ -51,19 +51,20 @@ pub(crate) struct Agreement {
 
 enum Choice {
     Shm(ShmLink),
-    Verbs(Route),
+    /// The rails, and whether TCP may stand in when none of them works.
+    Verbs(Vec<Route>, bool),
     Tcp,
 }
 
 /// Both ends call this once they are authenticated.
 pub(crate) fn agree(
-    commons: &Commons,
+    resources: &Resources,
     socket: Fd,
     role: Role,
     data: &[u8],
     deadline: Instant,
 ) -> Result<Agreement> {
-    let config = &commons.config;
+    let config = &resources.config;
     let (address, local_address) =
         addresses(&socket).map_err(|cause| Error::system("read a socket's addresses", cause))?;
     let mut stream = Stream { socket: socket.as_fd(), deadline };
@@ -89,7 +90,7 @@ pub(crate) fn agree(
             Transport::Verbs => {
                 let is_client = role == Role::Client;
                 let route = route::negotiate(
-                    &commons.adapters,
+                    &resources.adapters,
                     config,
                     is_client,
                     &mut stream,
@@ -97,7 +98,9 @@ pub(crate) fn agree(
                     address,
                     deadline,
                 )?;
-                route.map(Choice::Verbs).map_err(|unusable| {
+                let allows_tcp =
+                    [&ours, &theirs].iter().all(|side| side.transports.contains(&Transport::Tcp));
+                route.map(|routes| Choice::Verbs(routes, allows_tcp)).map_err(|unusable| {
                     static WARNED: Once = Once::new();
                     if unusable.had_active_port && ours.transports.last() != Some(&transport) {
                         WARNED.call_once(|| {
@@ -160,10 +163,10 @@ impl Agreement {
         let Self { socket, address, local_address, choice, passed_over, peer_timeout, .. } = self;
         let (transport, paths, link) = match choice {
             Choice::Shm(link) => (Transport::Shm, Vec::new(), Link::Shm(link)),
-            Choice::Verbs(route) => (
+            Choice::Verbs(routes, allows_tcp) => (
                 Transport::Verbs,
-                vec![route.path()],
-                Link::Verbs(Box::new(VerbsLink::new(socket, route))),
+                routes.iter().map(Route::path).collect(),
+                Link::Verbs(Box::new(VerbsLink::new(socket, routes, allows_tcp))),
             ),
             Choice::Tcp if address.ip() == local_address.ip() || address.ip().is_loopback() => {
                 (Transport::Tcp, Vec::new(), Link::Tcp(TcpLink::within_host(socket)))

@@ -12,16 +12,16 @@ use socket2::{Domain, SockRef, Socket, Type};
 use super::auth::{Role, authenticate};
 use super::stream::Stream;
 use super::{ACCEPTED, Connection, LONGEST_DATA, REJECTED, choose, spawn};
-use crate::commons::Commons;
 use crate::error::printable;
 use crate::protocol::violation;
+use crate::resources::Resources;
 use crate::sys::Fd;
 use crate::transport::Talk;
 use crate::{Error, ErrorKind, Result, address};
 
 /// Connects on a new thread, which gives the outcome to `deliver`.
 pub(crate) fn dial(
-    commons: Arc<Commons>,
+    resources: Arc<Resources>,
     address: &str,
     data: &[u8],
     deliver: impl FnOnce(Result<Connection>) + Send + 'static,
@@ -36,19 +36,19 @@ pub(crate) fn dial(
     }
     let (address, data) = (address.to_owned(), data.to_vec());
     spawn(move || {
-        let outcome = shake_hands(&commons, &address, &data);
-        drop(commons);
+        let outcome = shake_hands(&resources, &address, &data);
+        drop(resources);
         deliver(
             outcome.map_err(|error| error.context(format_args!("cannot connect to {address}"))),
         );
     })
 }
 
-fn shake_hands(commons: &Commons, address: &str, data: &[u8]) -> Result<Connection> {
-    let deadline = Instant::now() + commons.config.connect_timeout;
+fn shake_hands(resources: &Resources, address: &str, data: &[u8]) -> Result<Connection> {
+    let deadline = Instant::now() + resources.config.connect_timeout;
     let socket = reach_any(&address::resolve(address)?, deadline)?;
-    authenticate(socket.as_fd(), Role::Client, &commons.config, deadline)?;
-    let agreement = choose::agree(commons, socket, Role::Client, data, deadline)?;
+    authenticate(socket.as_fd(), Role::Client, &resources.config, deadline)?;
+    let agreement = choose::agree(resources, socket, Role::Client, data, deadline)?;
     let verdict = Stream { socket: agreement.socket.as_fd(), deadline }.recv().map_err(|error| match error.kind() {
         ErrorKind::TimedOut => {
             Error::new(ErrorKind::TimedOut, "it listens, but did not accept in time (have it call accept, or raise FARSIDE_CONNECT_TIMEOUT)")

@@ -9,18 +9,18 @@ use std::time::{Duration, Instant};
 use super::choose::Agreement;
 use super::stream::Stream;
 use super::{ACCEPTED, Connection, LONGEST_DATA, REJECTED};
-use crate::commons::Commons;
+use crate::resources::Resources;
 use crate::sys::wait_readable;
 use crate::transport::Talk;
 use crate::{Error, ErrorKind, Result};
 
 /// A caller that has proved the secret. Any worker of the same context may
 /// [`accept`](crate::Worker::accept) it, on any thread. Dropping it turns the caller down.
-pub struct Incoming(Box<(Agreement, Arc<Commons>)>);
+pub struct Incoming(Box<(Agreement, Arc<Resources>)>);
 
 impl Incoming {
-    pub(super) fn new(agreement: Agreement, commons: Arc<Commons>) -> Self {
-        Self(Box::new((agreement, commons)))
+    pub(super) fn new(agreement: Agreement, resources: Arc<Resources>) -> Self {
+        Self(Box::new((agreement, resources)))
     }
 
     /// Where it calls from.
@@ -44,8 +44,8 @@ impl Incoming {
         !wait_readable([self.0.0.socket.as_fd()], Some(Duration::ZERO))
     }
 
-    pub(crate) fn accept(self, commons: &Arc<Commons>) -> Result<Connection> {
-        if !Arc::ptr_eq(commons, &self.0.1) {
+    pub(crate) fn accept(self, resources: &Arc<Resources>) -> Result<Connection> {
+        if !Arc::ptr_eq(resources, &self.0.1) {
             let text = "cannot accept a caller of another context (make the worker from the listener's context)";
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
@@ -56,7 +56,7 @@ impl Incoming {
 
     /// The socket is empty, so this does not wait.
     fn answer(&self, message: &[u8]) -> Result<()> {
-        self.0.1.birth.check()?;
+        self.0.1.creator.check()?;
         Stream { socket: self.0.0.socket.as_fd(), deadline: Instant::now() }.send(message)
     }
 }

@@ -11,8 +11,8 @@ use socket2::{Domain, SockRef, Socket, Type};
 
 use super::auth::{Role, authenticate};
 use super::{Incoming, choose, spawn};
-use crate::commons::Commons;
 use crate::error::contain_panic;
+use crate::resources::Resources;
 use crate::sys::Fd;
 use crate::{Error, ErrorKind, Result, address};
 
@@ -26,7 +26,7 @@ const SUSPECT: Duration = Duration::from_millis(500);
 pub(crate) struct Reception {
     socket: Fd,
     pub(crate) address: SocketAddr,
-    commons: Arc<Commons>,
+    resources: Arc<Resources>,
     /// Each handshake's thread holds a clone.
     threads: Arc<()>,
     /// Callers that have yet to prove the secret, oldest first.
@@ -35,9 +35,9 @@ pub(crate) struct Reception {
 }
 
 impl Reception {
-    pub(crate) fn new(commons: Arc<Commons>, address: &str) -> Result<Self> {
+    pub(crate) fn new(resources: Arc<Resources>, address: &str) -> Result<Self> {
         // Without a secret no caller could get in.
-        commons.config.secret()?;
+        resources.config.secret()?;
         let mut outcome = Err(io::ErrorKind::AddrNotAvailable.into());
         for candidate in address::resolve(address)? {
             outcome = outcome.or_else(|_| bind(candidate));
@@ -47,7 +47,7 @@ impl Reception {
         Ok(Self {
             socket,
             address,
-            commons,
+            resources,
             threads: Arc::default(),
             unproven: VecDeque::new(),
             has_warned: false,
@@ -96,11 +96,11 @@ impl Reception {
         deliver: impl Fn(Incoming) + Send + 'static,
     ) -> Result<()> {
         _ = socket.set_tcp_nodelay(true);
-        let (socket, commons, thread) =
-            (Arc::new(Fd::new(socket)), self.commons.clone(), self.threads.clone());
+        let (socket, resources, thread) =
+            (Arc::new(Fd::new(socket)), self.resources.clone(), self.threads.clone());
         self.unproven.push_back((Instant::now(), Arc::downgrade(&socket)));
         spawn(move || {
-            match shake_hands(commons, socket) {
+            match shake_hands(resources, socket) {
                 Ok(incoming) => deliver(incoming),
                 // Port scans and health checks are not worth a warning.
                 Err(error) if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::TimedOut) => {
@@ -134,13 +134,13 @@ fn bind(address: SocketAddr) -> io::Result<(Fd, SocketAddr)> {
     Ok((fd, bound))
 }
 
-fn shake_hands(commons: Arc<Commons>, socket: Arc<Fd>) -> Result<Incoming> {
-    let deadline = Instant::now() + commons.config.connect_timeout;
-    authenticate(socket.as_fd(), Role::Server, &commons.config, deadline)?;
+fn shake_hands(resources: Arc<Resources>, socket: Arc<Fd>) -> Result<Incoming> {
+    let deadline = Instant::now() + resources.config.connect_timeout;
+    authenticate(socket.as_fd(), Role::Server, &resources.config, deadline)?;
     let evicted = || Error::new(ErrorKind::TimedOut, "it was too slow while others were waiting");
     let socket = Arc::into_inner(socket).ok_or_else(evicted)?;
-    let agreement = choose::agree(&commons, socket, Role::Server, &[], deadline)?;
-    Ok(Incoming::new(agreement, commons))
+    let agreement = choose::agree(&resources, socket, Role::Server, &[], deadline)?;
+    Ok(Incoming::new(agreement, resources))
 }
 
 impl AsFd for Reception {

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::hub::Mail;
+use super::mailbox::Mail;
+use super::operations::{OperationId, Output, Purpose};
 use super::peer::PeerId;
-use super::slots::{Parcel, Purpose, SlotId};
 use super::{Engine, token};
 use crate::connect::{Connection, Incoming, Reception, dial};
 use crate::sys::Interest;
@@ -20,30 +20,36 @@ pub(super) struct Listening {
     reception: Reception,
     /// Callers that have proved themselves.
     callers: VecDeque<Incoming>,
-    waiters: VecDeque<SlotId>,
+    waiters: VecDeque<OperationId>,
     paused_until: Option<Instant>,
 }
 
 impl Engine {
-    pub(crate) fn connect(&mut self, address: &str, data: &[u8]) -> Result<SlotId> {
-        let slot = self.slots.begin(PeerId::NONE, Purpose::Waiting);
-        let hub = Arc::downgrade(&self.hub);
-        let dialling = dial(self.commons.clone(), address, data, move |connection| {
-            hub.upgrade().inspect(|hub| hub.post(Mail::Connected(slot, connection.map(Box::new))));
+    pub(crate) fn connect(&mut self, address: &str, data: &[u8]) -> Result<OperationId> {
+        let operation = self.operations.begin(PeerId::NONE, Purpose::Waiting);
+        let mailbox = Arc::downgrade(&self.mailbox);
+        let dialling = dial(self.resources.clone(), address, data, move |connection| {
+            mailbox.upgrade().inspect(|mailbox| {
+                mailbox.post(Mail::Connected(operation, connection.map(Box::new)))
+            });
         });
         if let Err(error) = dialling {
-            self.slots.fail(slot, error);
+            self.operations.fail(operation, error);
         }
-        Ok(slot)
+        Ok(operation)
     }
 
-    pub(super) fn on_connected(&mut self, slot: SlotId, connection: Result<Box<Connection>>) {
+    pub(super) fn on_connected(
+        &mut self,
+        operation: OperationId,
+        connection: Result<Box<Connection>>,
+    ) {
         match connection.and_then(|connection| self.attach(*connection)) {
             Ok(info) => self
-                .slots
-                .deliver(slot, Parcel::Endpoint(info))
+                .operations
+                .deliver(operation, Output::Endpoint(info))
                 .map_or((), |unwanted| self.dispose(unwanted)),
-            Err(error) => self.slots.fail(slot, error),
+            Err(error) => self.operations.fail(operation, error),
         }
     }
 
@@ -51,7 +57,7 @@ impl Engine {
     pub(crate) fn listen(&mut self, reception: Reception) -> Result<u64> {
         self.listens += 1;
         let number = self.listens;
-        self.hub.descriptors.add(&reception, token::LISTENER + number, Interest::IN)?;
+        self.mailbox.descriptors.add(&reception, token::LISTENER + number, Interest::IN)?;
         let (callers, waiters) = Default::default();
         self.listeners.push(Listening { number, reception, callers, waiters, paused_until: None });
         Ok(number)
@@ -63,9 +69,10 @@ impl Engine {
             .listeners
             .extract_if(.., |listener| number.is_none_or(|number| number == listener.number))
         {
-            self.hub.descriptors.remove(&listener.reception);
-            for slot in listener.waiters {
-                self.slots.fail(slot, Error::new(ErrorKind::Closed, "the listener was dropped"));
+            self.mailbox.descriptors.remove(&listener.reception);
+            for operation in listener.waiters {
+                self.operations
+                    .fail(operation, Error::new(ErrorKind::Closed, "the listener was dropped"));
             }
         }
     }
@@ -76,13 +83,13 @@ impl Engine {
             return;
         };
         listener.callers.retain(Incoming::is_waiting);
-        let hub = Arc::downgrade(&self.hub);
+        let mailbox = Arc::downgrade(&self.mailbox);
         let has_room = listener.reception.admit(listener.callers.len(), move |incoming| {
-            hub.upgrade().inspect(|hub| hub.post(Mail::Caller(number, incoming)));
+            mailbox.upgrade().inspect(|mailbox| mailbox.post(Mail::Caller(number, incoming)));
         });
         if !has_room {
             let until = *listener.paused_until.insert(Instant::now() + PAUSE);
-            self.hub.descriptors.change(
+            self.mailbox.descriptors.change(
                 &listener.reception,
                 token::LISTENER + number,
                 Interest::empty(),
@@ -95,7 +102,7 @@ impl Engine {
     pub(super) fn resume_listeners(&mut self, now: Instant) -> Option<Instant> {
         for listener in &mut self.listeners {
             if listener.paused_until.take_if(|until| *until <= now).is_some() {
-                self.hub.descriptors.change(
+                self.mailbox.descriptors.change(
                     &listener.reception,
                     token::LISTENER + listener.number,
                     Interest::IN,
@@ -105,15 +112,15 @@ impl Engine {
         self.listeners.iter().filter_map(|listener| listener.paused_until).min()
     }
 
-    pub(crate) fn await_caller(&mut self, number: u64) -> SlotId {
-        let slot = self.slots.begin(PeerId::NONE, Purpose::Waiting);
+    pub(crate) fn await_caller(&mut self, number: u64) -> OperationId {
+        let operation = self.operations.begin(PeerId::NONE, Purpose::Waiting);
         if let Some(listener) = self.listeners.iter_mut().find(|listener| listener.number == number)
         {
-            listener.waiters.retain(|&waiter| self.slots.pending(waiter).is_some());
-            listener.waiters.push_back(slot);
+            listener.waiters.retain(|&waiter| self.operations.pending(waiter).is_some());
+            listener.waiters.push_back(operation);
         }
         self.pair_callers(number);
-        slot
+        operation
     }
 
     /// With `is_back`, the caller comes from a request that was dropped, and keeps its turn.
@@ -131,14 +138,14 @@ impl Engine {
         else {
             return;
         };
-        while let Some(&slot) = listener.waiters.front() {
-            if self.slots.pending(slot).is_some() {
+        while let Some(&operation) = listener.waiters.front() {
+            if self.operations.pending(operation).is_some() {
                 let Some(caller) =
                     std::iter::from_fn(|| listener.callers.pop_front()).find(Incoming::is_waiting)
                 else {
                     return;
                 };
-                self.slots.deliver(slot, Parcel::Caller(number, caller));
+                self.operations.deliver(operation, Output::Caller(number, caller));
             }
             listener.waiters.pop_front();
         }

@@ -11,7 +11,7 @@ impl Engine {
     /// woken it, so a wake-up that is lost stays lost.
     pub(crate) fn take_turn(&mut self) -> bool {
         let is_asleep = self.hand_over()
-            && !wait_readable([self.hub.descriptors.as_fd()], Some(Duration::ZERO));
+            && !wait_readable([self.mailbox.descriptors.as_fd()], Some(Duration::ZERO));
         if !is_asleep {
             self.poll_descriptors();
             self.progress();

@@ -1,9 +1,9 @@
-//! The short cut of a blocking receive: from the link into the buffer, with no slot and no matching.
+//! The short cut of a blocking receive: from the link into the buffer, with no operation and no matching.
 
 use super::Engine;
+use super::operations::Completion;
 use super::peer::{Peer, PeerId};
 use super::receive::label;
-use super::slots::Completion;
 use crate::memory::shared::SpanMut;
 use crate::protocol::credit::{Window, cost};
 use crate::protocol::matching::Pattern;
@@ -68,12 +68,12 @@ impl Engine {
         peer.liveness.heard = (true, true);
         peer.counters.messages_received += 1;
         peer.counters.bytes_received += len as u64;
-        self.hub.count_poll();
+        self.mailbox.count_poll();
         if let Some(credit) = peer.window.free(cost(len)) {
             self.send_credit(id, credit, 0);
             self.pump_all();
         }
-        Completion { value: len as u64, tag, source: id.0, parcel: None }
+        Completion { value: len as u64, tag, source: id.0, output: None }
     }
 }
 

@@ -11,23 +11,27 @@ use std::time::Duration;
 
 use super::Engine;
 use super::gate::{Gate, Pass};
-use super::hub::Hub;
-use super::slots::Extra;
+use super::mailbox::Mailbox;
+use super::operations::Extra;
 use crate::Result;
-use crate::commons::Commons;
 use crate::error::contain_panic;
-use crate::sys::{Bell, Birth, wait_readable};
+use crate::resources::Resources;
+use crate::sys::{Creator, EventFd, wait_readable};
 
 /// An engine, as the threads that advance it share it.
 pub(crate) struct Core {
     gate: Gate<Engine>,
-    pub(crate) hub: Arc<Hub>,
+    pub(crate) mailbox: Arc<Mailbox>,
 }
 
 impl Core {
-    pub(crate) fn new(commons: Arc<Commons>, hub: Hub, has_owner: bool) -> Result<Self> {
-        let hub = Arc::new(hub);
-        Ok(Self { gate: Gate::new(Engine::new(commons, hub.clone())?, has_owner), hub })
+    pub(crate) fn new(
+        resources: Arc<Resources>,
+        mailbox: Mailbox,
+        has_owner: bool,
+    ) -> Result<Self> {
+        let mailbox = Arc::new(mailbox);
+        Ok(Self { gate: Gate::new(Engine::new(resources, mailbox.clone())?, has_owner), mailbox })
     }
 
     /// # Safety
@@ -40,8 +44,8 @@ impl Core {
             false => unsafe { self.gate.enter_as_owner() },
         };
         let mut engine = Entered(ManuallyDrop::new(pass?));
-        if self.hub.attention.load(Relaxed) != 0 {
-            engine.attend(self.hub.attention.swap(0, Acquire));
+        if self.mailbox.attention.load(Relaxed) != 0 {
+            engine.attend(self.mailbox.attention.swap(0, Acquire));
         }
         Ok(engine)
     }
@@ -53,7 +57,7 @@ impl Core {
     /// As for [`Self::enter`], without `shared`.
     #[inline(always)]
     pub(crate) unsafe fn step_in(&self) -> Option<Entered<'_>> {
-        if self.hub.attention.load(Relaxed) != 0 {
+        if self.mailbox.attention.load(Relaxed) != 0 {
             return None;
         }
         // SAFETY: the caller's promise.
@@ -65,8 +69,8 @@ impl Core {
         self.gate.visit().map(|pass| Entered(ManuallyDrop::new(pass)))
     }
 
-    pub(crate) fn birth(&self) -> Birth {
-        self.gate.birth()
+    pub(crate) fn creator(&self) -> Creator {
+        self.gate.creator()
     }
 
     #[inline]
@@ -87,7 +91,7 @@ pub(super) struct Rest {
     /// Threads that sleep until there is news, or the leader's place is free.
     followers: Vec<Thread>,
     /// Makes the user's own event loop wake.
-    event_loop: Option<Arc<Bell>>,
+    event_loop: Option<Arc<EventFd>>,
     /// The count of news when the sleepers last heard, and when `Worker::progress` last returned.
     news_told: u64,
     news_seen: u64,
@@ -119,7 +123,7 @@ impl Drop for Entered<'_> {
     fn drop(&mut self) {
         // SAFETY: this is the field's last use.
         let pass = unsafe { ManuallyDrop::take(&mut self.0) };
-        if pass.slots.aftermath {
+        if pass.operations.aftermath {
             leave_with_care(pass);
         }
     }
@@ -152,15 +156,15 @@ fn leave_with_care(mut engine: Pass<'_, Engine>) {
 
 /// How a thread that has nothing to do sleeps.
 pub(crate) enum Sleep {
-    Leader(Arc<Hub>),
+    Leader(Arc<Mailbox>),
     Follower,
 }
 
 impl Sleep {
     pub(crate) fn until(&self, timeout: Option<Duration>) {
         match (self, timeout) {
-            (Self::Leader(hub), _) => {
-                _ = wait_readable([hub.descriptors.as_fd(), hub.sleeper.as_fd()], timeout)
+            (Self::Leader(mailbox), _) => {
+                _ = wait_readable([mailbox.descriptors.as_fd(), mailbox.sleeper.as_fd()], timeout)
             }
             (Self::Follower, Some(timeout)) => thread::park_timeout(timeout),
             (Self::Follower, None) => thread::park(),
@@ -172,7 +176,8 @@ impl Engine {
     /// Wakes whoever has news, and makes sure that somebody will advance the engine.
     fn alert_others(&mut self) {
         let rest = &mut self.rest;
-        let has_news = std::mem::replace(&mut rest.news_told, self.slots.news) != self.slots.news;
+        let has_news =
+            std::mem::replace(&mut rest.news_told, self.operations.news) != self.operations.news;
         if has_news || rest.leader.is_none() {
             rest.followers.drain(..).for_each(|follower| follower.unpark());
         }
@@ -182,30 +187,30 @@ impl Engine {
         match &mut rest.leader {
             Some(woken @ false) if has_news || !rest.armed => {
                 *woken = true;
-                self.hub.sleeper.ring();
+                self.mailbox.sleeper.ring();
             }
             Some(_) => {}
-            None if rest.armed && self.hub.is_watched() => {}
-            None => self.hub.keep_ticking(),
+            None if rest.armed && self.mailbox.is_watched() => {}
+            None => self.mailbox.keep_ticking(),
         }
-        self.slots.aftermath = rest.leader.is_some() || rest.event_loop.is_some();
+        self.operations.aftermath = rest.leader.is_some() || rest.event_loop.is_some();
     }
 
     /// Prepares the calling thread to sleep outside. `None` if there is work to do first.
     pub(crate) fn lie_down(&mut self) -> Option<Sleep> {
-        let news = self.slots.news;
-        if self.rest.leader.is_none() && !self.arm() || self.slots.news != news {
+        let news = self.operations.news;
+        if self.rest.leader.is_none() && !self.arm() || self.operations.news != news {
             return None;
         }
         // News so far is for the others.
         self.alert_others();
-        self.slots.aftermath = true;
+        self.operations.aftermath = true;
         if self.rest.leader.is_some() {
             self.rest.followers.push(thread::current());
             return Some(Sleep::Follower);
         }
         self.rest.leader = Some(false);
-        Some(Sleep::Leader(self.hub.clone()))
+        Some(Sleep::Leader(self.mailbox.clone()))
     }
 
     /// True if the thread woke to traffic, and not to a timer or a heartbeat.
@@ -214,9 +219,9 @@ impl Engine {
             Sleep::Follower => {
                 self.rest.followers.retain(|follower| follower.id() != thread::current().id())
             }
-            Sleep::Leader(hub) => {
+            Sleep::Leader(mailbox) => {
                 if self.rest.leader.take() == Some(true) {
-                    hub.sleeper.silence();
+                    mailbox.sleeper.silence();
                 }
                 self.disarm();
                 self.poll_descriptors();
@@ -230,7 +235,7 @@ impl Engine {
     pub(crate) fn hand_over(&mut self) -> bool {
         let armed = self.arm();
         if armed && self.rest.leader.is_none() {
-            self.hub.watch();
+            self.mailbox.watch();
         }
         armed
     }
@@ -239,8 +244,8 @@ impl Engine {
     pub(crate) fn park(&mut self) -> bool {
         let parked = self.rest.leader.is_some() || self.hand_over();
         if parked {
-            self.hub.ticking.store(false, Release);
-            self.hub.slow.store(false, Relaxed);
+            self.mailbox.ticking.store(false, Release);
+            self.mailbox.slow.store(false, Relaxed);
         }
         parked
     }
@@ -248,7 +253,7 @@ impl Engine {
     /// Changes whenever something happens that a waiter could be waiting for.
     #[inline(always)]
     pub(crate) fn news(&self) -> u64 {
-        self.slots.news
+        self.operations.news
     }
 
     pub(crate) fn has_sleeper(&self) -> bool {
@@ -257,20 +262,20 @@ impl Engine {
 
     /// The user has had a chance to see all news so far. True if any was new.
     pub(crate) fn mark_news_seen(&mut self) -> bool {
-        std::mem::replace(&mut self.rest.news_seen, self.slots.news) != self.slots.news
+        std::mem::replace(&mut self.rest.news_seen, self.operations.news) != self.operations.news
     }
 
     /// Has `bell` rung at the next news. False if there is some that the user has not seen.
-    pub(crate) fn arm_event_loop(&mut self, bell: &Arc<Bell>) -> bool {
-        if !self.hand_over() || self.rest.news_seen != self.slots.news {
+    pub(crate) fn arm_event_loop(&mut self, bell: &Arc<EventFd>) -> bool {
+        if !self.hand_over() || self.rest.news_seen != self.operations.news {
             // Whatever stood in the way, the next call must not overlook it.
-            self.hub.attention.fetch_or(super::hub::attention::DESCRIPTORS, Relaxed);
+            self.mailbox.attention.fetch_or(super::mailbox::attention::DESCRIPTORS, Relaxed);
             return false;
         }
         self.alert_others();
         bell.silence();
         self.rest.event_loop = Some(bell.clone());
-        self.slots.aftermath = true;
+        self.operations.aftermath = true;
         true
     }
 }

@@ -13,12 +13,12 @@ use std::sync::{Mutex, MutexGuard, TryLockError};
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use crate::sys::{Birth, lock};
+use crate::sys::{Creator, lock};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Debug)]
 pub(crate) struct Gate<T> {
-    /// The number of this process's [`Birth`] while the owner may pass without the mutex. Changed
+    /// The number of this process's [`Creator`] while the owner may pass without the mutex. Changed
     /// only under the mutex.
     open: AtomicU32,
     /// Written by the owner alone.
@@ -29,7 +29,7 @@ pub(crate) struct Gate<T> {
     fenced: Mutex<bool>,
     /// Without `membarrier` the gate never opens.
     may_open: bool,
-    birth: Birth,
+    creator: Creator,
     value: UnsafeCell<T>,
 }
 
@@ -39,18 +39,18 @@ unsafe impl<T: Send> Sync for Gate<T> {}
 impl<T> Gate<T> {
     pub(crate) fn new(value: T, has_owner: bool) -> Self {
         Self {
-            open: AtomicU32::new(Birth::NEVER),
+            open: AtomicU32::new(Creator::NEVER),
             inside: AtomicBool::new(false),
             waiting: AtomicU32::new(0),
             fenced: Mutex::new(true),
             may_open: has_owner && membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok(),
-            birth: Birth::now(),
+            creator: Creator::now(),
             value: UnsafeCell::new(value),
         }
     }
 
-    pub(crate) fn birth(&self) -> Birth {
-        self.birth
+    pub(crate) fn creator(&self) -> Creator {
+        self.creator
     }
 
     /// # Safety
@@ -74,7 +74,7 @@ impl<T> Gate<T> {
         self.inside.store(true, Relaxed);
         compiler_fence(SeqCst);
         let pass = Pass { gate: self, held: None };
-        (self.open.load(Acquire) == Birth::current()).then_some(pass)
+        (self.open.load(Acquire) == Creator::current()).then_some(pass)
     }
 
     #[cold]
@@ -86,7 +86,7 @@ impl<T> Gate<T> {
         self.inside.store(true, Relaxed);
         if self.may_open {
             *fenced = false;
-            self.open.store(self.birth.number(), Relaxed);
+            self.open.store(self.creator.number(), Relaxed);
         }
         Ok(())
     }
@@ -94,14 +94,14 @@ impl<T> Gate<T> {
     #[inline]
     pub(crate) fn enter_shared(&self) -> Result<Pass<'_, T>> {
         // The error of a poisoned mutex holds the lock, and must be gone before waiting for it.
-        let at_once = self.fenced.try_lock().ok().filter(|_| self.birth.is_here());
+        let at_once = self.fenced.try_lock().ok().filter(|_| self.creator.is_here());
         let held = at_once.map_or_else(|| self.wait_for_mutex(), Ok)?;
         Ok(Pass { gate: self, held: Some(held) })
     }
 
     #[cold]
     fn wait_for_mutex(&self) -> Result<MutexGuard<'_, bool>> {
-        self.birth.check()?;
+        self.creator.check()?;
         self.waiting.fetch_add(1, Relaxed);
         let held = lock(&self.fenced);
         self.waiting.fetch_sub(1, Relaxed);
@@ -125,7 +125,7 @@ impl<T> Gate<T> {
             Err(TryLockError::WouldBlock) => return None,
         };
         if !*fenced {
-            self.open.store(Birth::NEVER, SeqCst);
+            self.open.store(Creator::NEVER, SeqCst);
             membarrier(MembarrierCommand::PrivateExpedited).ok()?;
             *fenced = true;
         }

@@ -3,9 +3,9 @@
 use std::mem::take;
 use std::sync::Arc;
 
+use super::operations::{OperationId, Operations};
 use super::peer::PeerId;
 use super::receive::Waiting;
-use super::slots::{SlotId, Slots};
 use super::{Engine, Peers, token};
 use crate::Result;
 use crate::memory::grant::Grant;
@@ -36,26 +36,32 @@ pub(super) enum Target {
     Nowhere,
     /// From this offset on.
     Put(Arc<Grant>, usize),
-    /// The rest of a part of the slot's buffer.
-    Slot(SlotId, SpanMut<'static>),
+    /// The rest of a part of the operation's buffer.
+    Operation(OperationId, SpanMut<'static>),
     Message(Waiting),
 }
 
 impl Inbound {
     /// Lets `fill` write the start of what is left, if that has a place in memory now. `fill`
     /// returns how many bytes it wrote or dropped.
-    fn fill<T>(&mut self, slots: &mut Slots, mut fill: impl FnMut(SpanMut<'_>) -> (usize, T)) -> T {
+    fn fill<T>(
+        &mut self,
+        operations: &mut Operations,
+        mut fill: impl FnMut(SpanMut<'_>) -> (usize, T),
+    ) -> T {
         let filled = match &self.target {
             Target::Put(grant, offset) => {
                 grant.with(|span| fill(span.skip(*offset).first(self.left)))
             }
-            Target::Slot(slot, rest) => slots.pending(*slot).map(|_| fill(rest.first(self.left))),
+            Target::Operation(operation, rest) => {
+                operations.pending(*operation).map(|_| fill(rest.first(self.left)))
+            }
             Target::Nowhere | Target::Message(_) => None,
         };
         let (count, result) = filled.unwrap_or_else(|| fill(Span::EMPTY));
         match &mut self.target {
             Target::Put(_, offset) => *offset += count,
-            Target::Slot(_, rest) => *rest = rest.skip(count),
+            Target::Operation(_, rest) => *rest = rest.skip(count),
             Target::Nowhere | Target::Message(_) => {}
         }
         self.left -= count;
@@ -78,7 +84,7 @@ impl Engine {
             link => matches!(link, Link::Shm(_)),
         };
         let stays = self
-            .take_pieces(id, self.slots.news)
+            .take_pieces(id, self.operations.news)
             .map_err(|error| self.take_down(id, error))
             .is_ok_and(|more| more || is_ring);
         if !stays && let Some(peer) = self.peers.live(id) {
@@ -101,7 +107,7 @@ impl Engine {
             let bytes = unsafe { bytes.extend() };
             // Once there is news, a message that nobody awaits is better left where it is: its
             // receive is probably about to be posted.
-            if !self.take_piece(id, header, bytes, self.slots.news != news)? {
+            if !self.take_piece(id, header, bytes, self.operations.news != news)? {
                 break;
             }
             self.peers[id.index()].link.consume(bytes.len(), starts_frame);
@@ -154,7 +160,7 @@ impl Engine {
                 let credit = peer.window.answer(amount, &mut self.budget);
                 self.send_credit(id, credit, flag::ANSWER);
             }
-            Kind::Credit => peer.purse.receive(amount, header.flags() & flag::ANSWER != 0),
+            Kind::Credit => peer.credit.receive(amount, header.flags() & flag::ANSWER != 0),
             Kind::Return => peer.window.take_back(amount, &mut self.budget)?,
             Kind::Put => self.serve_put(id, header, bytes)?,
             Kind::Get => self.serve_get(id, header)?,
@@ -173,7 +179,7 @@ impl Engine {
             Kind::Release => {
                 _ = peer.holds.try_remove(amount).ok_or_else(|| violation("an unknown handle"))?
             }
-            Kind::Retired => self.end_lease(id, header.a),
+            Kind::Retired => self.end_key(id, header.a),
             Kind::Ping => peer.liveness.activity -= 1,
             Kind::Close => self.on_close(id),
         }
@@ -209,7 +215,7 @@ impl Engine {
         let copy = |place: SpanMut<'_>| {
             if is_huge { bulk::stream(place, bytes) } else { place.copy_from(bytes) }
         };
-        inbound.fill(&mut self.slots, |place| (bytes.len(), copy(place)));
+        inbound.fill(&mut self.operations, |place| (bytes.len(), copy(place)));
         self.end_payload_if_whole(id);
         Ok(())
     }
@@ -222,7 +228,7 @@ impl Engine {
         match take(&mut peer.inbound.target) {
             Target::Put(grant, _) if !grant.is_live() => self.refuse(id, Refusal::Stale, 0, ""),
             Target::Put(..) | Target::Nowhere => {}
-            Target::Slot(slot, _) => self.slots.finish_part(slot),
+            Target::Operation(operation, _) => self.operations.finish_part(operation),
             Target::Message(message) => self.file(message),
         }
         if !self.peers[id.index()].clear {
@@ -236,7 +242,11 @@ impl Engine {
         let result = match &mut peer.link {
             Link::Tcp(link) => {
                 if events.contains(Interest::OUT) {
-                    self.hub.descriptors.change(link.socket(), token::PEER + id.0, Interest::IN);
+                    self.mailbox.descriptors.change(
+                        link.socket(),
+                        token::PEER + id.0,
+                        Interest::IN,
+                    );
                 }
                 if events == Interest::OUT { Ok(false) } else { self.read_stream(id) }
             }
@@ -244,7 +254,7 @@ impl Engine {
             Link::Verbs(link) => match link.read_socket(
                 &mut self.fabric,
                 id.0,
-                &self.hub.descriptors,
+                &self.mailbox.descriptors,
                 token::ADAPTER,
             ) {
                 Ok(true) => return self.on_goodbye(id),
@@ -261,13 +271,13 @@ impl Engine {
 
     /// Reads a stream, and handles what came. True if pieces are left in its buffer.
     pub(super) fn read_stream(&mut self, id: PeerId) -> Result<bool> {
-        let news = self.slots.news;
+        let news = self.operations.news;
         // The buffer must have room.
         let mut more = self.peers[id.index()].hot && self.take_pieces(id, news)?;
         for _ in 0..16 {
             let peer = &mut self.peers[id.index()];
             let (Link::Tcp(link), false) = (&mut peer.link, more) else { break };
-            let read = peer.inbound.fill(&mut self.slots, |place| match link.read(place) {
+            let read = peer.inbound.fill(&mut self.operations, |place| match link.read(place) {
                 Ok(Some(count)) => (count, Ok(Some(count))),
                 other => (0, other),
             });
@@ -288,14 +298,14 @@ impl Engine {
     }
 
     pub(super) fn poll_adapters(&mut self) {
-        let news = self.slots.news;
+        let news = self.operations.news;
         self.fabric.poll();
         while let Some((owner, event)) = self.fabric.next_event() {
             let id = PeerId(owner);
             self.busy = true;
             let result = match event {
                 Event::Received(buffer) => {
-                    let taken = self.take_buffer(id, &buffer, self.slots.news != news);
+                    let taken = self.take_buffer(id, &buffer, self.operations.news != news);
                     if matches!(taken, Ok(false)) {
                         self.fabric.leave(owner, buffer);
                         break;
@@ -333,10 +343,11 @@ impl Engine {
         let Some(peer) = self.peers.live(id) else { return };
         if let Link::Verbs(link) = &mut peer.link {
             link.complete(&mut self.fabric, number, |id, value| {
-                if let Some(slot) = self.slots.pending(id) {
-                    (slot.pins, slot.value) = (slot.pins - 1, value.unwrap_or(slot.value));
+                if let Some(operation) = self.operations.pending(id) {
+                    (operation.pins, operation.value) =
+                        (operation.pins - 1, value.unwrap_or(operation.value));
                 }
-                self.slots.finish_part(id);
+                self.operations.finish_part(id);
             });
         }
         peer.liveness.activity += 1;

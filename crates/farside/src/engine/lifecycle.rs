@@ -5,15 +5,15 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use super::liveness::ping_period;
+use super::operations::{OperationId, Purpose};
 use super::outbound::Job;
 use super::peer::{Closing, Counters, Info, Peer, PeerId};
-use super::slots::{Purpose, SlotId};
 use super::{Engine, Peers, token};
 use crate::connect::Connection;
 use crate::error::contain_panic;
 use crate::protocol::frame::{Header, Kind};
 use crate::sys::Interest;
-use crate::transport::shm::Door;
+use crate::transport::shm::Doorbell;
 use crate::transport::{Link, Tally};
 use crate::{Error, ErrorKind, Result};
 
@@ -38,11 +38,11 @@ impl Engine {
         }
         let id = PeerId(SERIAL.fetch_add(1, Relaxed) << PeerId::INDEX_BITS | index as u64);
         if let Link::Shm(link) = &link {
-            let door = self.door.take().map_or_else(Door::new, Ok)?;
-            link.show_door(self.door.insert(door), index);
+            let doorbell = self.doorbell.take().map_or_else(Doorbell::new, Ok)?;
+            link.show_doorbell(self.doorbell.insert(doorbell), index);
         }
         if let Some(socket) = link.socket() {
-            self.hub.descriptors.add(socket, token::PEER + id.0, Interest::IN)?;
+            self.mailbox.descriptors.add(socket, token::PEER + id.0, Interest::IN)?;
         }
         self.streams += usize::from(matches!(link, Link::Tcp(_)));
         let (name, mapped) = (OnceLock::new(), Default::default());
@@ -58,9 +58,9 @@ impl Engine {
         });
         self.peers.insert(Peer::new(info.clone(), link, ping_period(peer_timeout)));
         self.quicken(ping_period(peer_timeout));
-        // A new door is not armed yet, and an engine that never was has no ticks.
+        // A new doorbell is not armed yet, and an engine that never was has no ticks.
         self.disarm();
-        self.slots.aftermath = true;
+        self.operations.aftermath = true;
         contain_panic(|| tracing::debug!(peer = %info, "connected"));
         Ok(info)
     }
@@ -100,14 +100,15 @@ impl Engine {
     }
 
     /// Waits for the endpoint's end. With `close`, brings it about in good order.
-    pub(crate) fn await_end(&mut self, id: PeerId, close: bool) -> SlotId {
-        let slot = self.slots.begin(id, if close { Purpose::Closing } else { Purpose::Ending });
+    pub(crate) fn await_end(&mut self, id: PeerId, close: bool) -> OperationId {
+        let operation =
+            self.operations.begin(id, if close { Purpose::Closing } else { Purpose::Ending });
         if self.peers[id.index()].is_down() {
-            self.end_slot(id, slot);
+            self.end_with_peer(id, operation);
         } else if close {
             self.begin_close(id);
         }
-        slot
+        operation
     }
 
     fn begin_close(&mut self, id: PeerId) {
@@ -137,7 +138,7 @@ impl Engine {
             self.take_down(id, Error::new(ErrorKind::Closed, "the worker was dropped"));
         }
         self.settle();
-        self.hub.stop();
+        self.mailbox.stop();
     }
 
     pub(super) fn on_close(&mut self, id: PeerId) {
@@ -145,13 +146,14 @@ impl Engine {
         let text = format!("{} has closed the endpoint (connect again to go on)", peer.info);
         let error = Error::new(ErrorKind::Closed, text);
         peer.stop(error.clone());
-        let held = take(&mut peer.held).into_iter().map(|message| message.slot);
-        let undelivered: Vec<_> = held.chain(peer.offers.drain().map(|offer| offer.slot)).collect();
+        let held = take(&mut peer.held).into_iter().map(|message| message.operation);
+        let undelivered: Vec<_> =
+            held.chain(peer.offers.drain().map(|offer| offer.operation)).collect();
         let closing = peer.closing.get_or_insert_default();
         closing.received = true;
-        for slot in undelivered {
-            closing.undelivered += usize::from(self.slots.pending(slot).is_some());
-            self.slots.fail(slot, error.clone());
+        for operation in undelivered {
+            closing.undelivered += usize::from(self.operations.pending(operation).is_some());
+            self.operations.fail(operation, error.clone());
         }
         self.void_offers(id, &error);
     }
@@ -216,7 +218,7 @@ impl Engine {
                 Link::Tcp(_) => {
                     self.read_stream(id).inspect(|&more| self.peers[id.index()].hot |= more)
                 }
-                Link::Shm(_) => self.take_pieces(id, self.slots.news),
+                Link::Shm(_) => self.take_pieces(id, self.operations.news),
                 _ => {
                     self.poll_adapters();
                     Ok(false)
@@ -243,7 +245,7 @@ impl Engine {
         peer.tally = peer.tally();
         let link = replace(&mut peer.link, Link::Down);
         if let Some(socket) = link.socket() {
-            self.hub.descriptors.remove(socket);
+            self.mailbox.descriptors.remove(socket);
         }
         self.streams -= usize::from(matches!(link, Link::Tcp(_)));
         link.stop(&mut self.fabric);
@@ -261,13 +263,16 @@ impl Engine {
         peer.stop(error.clone());
         peer.window.close(&mut self.budget);
         (peer.current, peer.replies, peer.requests, peer.awaited) = Default::default();
-        (peer.held, peer.offers, peer.accepted, peer.holds, peer.leases) = Default::default();
+        (peer.held, peer.offers, peer.accepted, peer.holds, peer.unpacked) = Default::default();
         if let Some(partial) = peer.inbound.abandon() {
             self.discard(partial);
         }
         self.void_offers(id, &error);
-        self.slots.pending_on(id).into_iter().for_each(|slot| self.end_slot(id, slot));
-        self.slots.news += 1;
+        self.operations
+            .pending_on(id)
+            .into_iter()
+            .for_each(|operation| self.end_with_peer(id, operation));
+        self.operations.news += 1;
         self.busy = true;
         self.disarm();
         if self.peers[id.index()].handles == 0 {
@@ -276,11 +281,14 @@ impl Engine {
         error
     }
 
-    /// Ends a slot of a peer whose link is down.
-    fn end_slot(&mut self, id: PeerId, slot: SlotId) {
+    /// Ends an operation of a peer whose link is down.
+    fn end_with_peer(&mut self, id: PeerId, operation: OperationId) {
         let peer = &self.peers[id.index()];
-        let Some((purpose, error)) =
-            self.slots.pending(slot).map(|slot| slot.purpose).zip(peer.error.clone())
+        let Some((purpose, error)) = self
+            .operations
+            .pending(operation)
+            .map(|operation| operation.purpose)
+            .zip(peer.error.clone())
         else {
             return;
         };
@@ -290,11 +298,11 @@ impl Engine {
                     "{} closed without receiving {count} messages (have it receive them first)",
                     peer.info
                 );
-                self.slots.fail(slot, Error::new(ErrorKind::Closed, text));
+                self.operations.fail(operation, Error::new(ErrorKind::Closed, text));
             }
-            (Purpose::Closing | Purpose::Ending, Some(_)) => self.slots.finish_part(slot),
-            (Purpose::Posted, _) => self.cancel(slot, error),
-            _ => self.slots.fail(slot, error),
+            (Purpose::Closing | Purpose::Ending, Some(_)) => self.operations.finish_part(operation),
+            (Purpose::Posted, _) => self.cancel(operation, error),
+            _ => self.operations.fail(operation, error),
         }
     }
 }
@@ -309,6 +317,6 @@ impl Peer {
     fn stop(&mut self, error: Error) {
         self.error.get_or_insert(error);
         self.clear = false;
-        self.leases.values().for_each(|lease| lease.end());
+        self.unpacked.values().for_each(|key| key.end());
     }
 }

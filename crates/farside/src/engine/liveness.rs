@@ -52,7 +52,7 @@ impl Engine {
     }
 
     fn beat(&mut self, id: PeerId, elapsed: Duration) {
-        let timeout = self.commons.config.peer_timeout;
+        let timeout = self.resources.config.peer_timeout;
         let Some(peer) = self.peers.live(id) else { return };
         let liveness = &mut peer.liveness;
         let moved = replace(&mut liveness.activity_before, liveness.activity) != liveness.activity;
@@ -81,14 +81,14 @@ impl Engine {
         if pings {
             liveness.since_ping = Duration::ZERO;
         }
-        let (spare, is_idle) = (peer.purse.spare(), !peer.has_backlog());
+        let (spare, is_idle) = (peer.credit.spare(), !peer.has_backlog());
         // Requests may be held up by replies that take long to arrive, and send nothing meanwhile.
         let is_sending = peer.current.is_some() || !peer.replies.is_empty();
         match &mut peer.link {
             Link::Shm(link) => {
                 link.tidy();
                 pings.then(|| link.ping());
-                // Any peer can spoil the door, so it is not relied on for longer than this.
+                // Any peer can spoil the doorbell, so it is not relied on for longer than this.
                 if link.has_piece() || !is_idle {
                     self.heat(id);
                 }

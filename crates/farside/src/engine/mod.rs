@@ -9,12 +9,12 @@ mod by_hand;
 mod direct;
 mod entry;
 mod gate;
-pub(crate) mod hub;
 mod inbound;
-pub(crate) mod lease;
 mod lifecycle;
 mod liveness;
+pub(crate) mod mailbox;
 mod one_sided;
+pub(crate) mod operations;
 mod outbound;
 pub(crate) mod peer;
 mod pinning;
@@ -23,9 +23,9 @@ mod receive;
 mod requests;
 mod send;
 mod serve;
-pub(crate) mod slots;
 mod spare;
 mod speaker;
+pub(crate) mod unpacked_key;
 mod watch;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -36,22 +36,22 @@ use foldhash::HashSet;
 use slab::Slab;
 
 pub(crate) use entry::{Core, Entered};
-use hub::Hub;
+use mailbox::Mailbox;
 pub(crate) use one_sided::Transfer;
+use operations::{OperationId, Operations};
 use peer::{Peer, PeerId};
 pub(crate) use receive::Call;
-use slots::{SlotId, Slots};
 
 use crate::Result;
-use crate::commons::Commons;
 use crate::protocol::credit::Budget;
 use crate::protocol::matching::{Messages, Receives};
+use crate::resources::Resources;
 use crate::sys::{Interest, Timer};
-use crate::transport::shm::Door;
+use crate::transport::shm::Doorbell;
 use crate::transport::verbs::Fabric;
 
-/// An operation's slot, or `None` if it is complete already.
-pub(crate) type Started = Result<Option<SlotId>>;
+/// An operation's operation, or `None` if it is complete already.
+pub(crate) type Started = Result<Option<OperationId>>;
 
 /// What the descriptors in an engine's set stand for.
 mod token {
@@ -66,10 +66,10 @@ mod token {
 }
 
 pub(crate) struct Engine {
-    commons: Arc<Commons>,
-    hub: Arc<Hub>,
+    resources: Arc<Resources>,
+    mailbox: Arc<Mailbox>,
     peers: Slab<Peer>,
-    slots: Slots,
+    operations: Operations,
 
     /// Peers with something to send.
     dirty: Vec<PeerId>,
@@ -80,11 +80,11 @@ pub(crate) struct Engine {
     /// How many links are TCP streams.
     streams: usize,
     speaker: speaker::Speaker,
-    door: Option<Door>,
+    doorbell: Option<Doorbell>,
     fabric: Fabric,
     /// Room for the descriptors that one poll finds ready.
     ready: Vec<(u64, Interest)>,
-    /// Room for the numbers that have knocked at the door.
+    /// Room for the numbers that have knocked at the doorbell.
     knocked: Vec<usize>,
     /// Room to join an active message's header and payload.
     scratch: Vec<u8>,
@@ -111,7 +111,7 @@ pub(crate) struct Engine {
     /// Counts listeners made.
     listens: u64,
     watches: watch::Watches,
-    deadlines: BTreeSet<(Instant, SlotId)>,
+    deadlines: BTreeSet<(Instant, OperationId)>,
     timer: Timer,
     timer_at: Option<Instant>,
     heart: liveness::Heart,
@@ -119,22 +119,22 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    fn new(commons: Arc<Commons>, hub: Arc<Hub>) -> Result<Self> {
+    fn new(resources: Arc<Resources>, mailbox: Arc<Mailbox>) -> Result<Self> {
         let timer = Timer::new()?;
-        hub.descriptors.add(&timer, token::TIMER, Interest::IN)?;
+        mailbox.descriptors.add(&timer, token::TIMER, Interest::IN)?;
         Ok(Self {
-            budget: Budget::new(commons.config.unexpected_limit),
-            heart: liveness::Heart::new(commons.config.peer_timeout),
-            commons,
-            hub,
+            budget: Budget::new(resources.config.unexpected_limit),
+            heart: liveness::Heart::new(resources.config.peer_timeout),
+            resources,
+            mailbox,
             peers: Slab::new(),
-            slots: Slots::default(),
+            operations: Operations::default(),
             dirty: Vec::new(),
             hot: Vec::new(),
             unconfirmed: Vec::new(),
             streams: 0,
             speaker: speaker::Speaker::NONE,
-            door: None,
+            doorbell: None,
             fabric: Fabric::default(),
             ready: Vec::new(),
             knocked: Vec::new(),

@@ -7,10 +7,10 @@ use std::sync::atomic::{Ordering, fence};
 use zerocopy::IntoBytes;
 
 use super::inbound::Target;
-use super::lease::Lease;
+use super::operations::{OperationId, Purpose};
 use super::outbound::{Awaited, Job, Payload};
 use super::peer::PeerId;
-use super::slots::{Purpose, SlotId};
+use super::unpacked_key::UnpackedKey;
 use super::{Engine, Peers, Started};
 use crate::memory::atomic::{Operator, Update};
 use crate::memory::shared::Span;
@@ -23,10 +23,10 @@ use crate::{Result, Signal};
 /// Local bytes, and the offset in the region that they go to or come from.
 pub(crate) type Transfer<const WRITE: bool> = (Span<'static, WRITE>, usize);
 
-/// An operation being started. It gets a slot when the first of its parts has to wait.
-struct Operation {
+/// An operation being started. It gets an operation when the first of its parts has to wait.
+struct Starting {
     peer: PeerId,
-    slot: Option<SlotId>,
+    operation: Option<OperationId>,
 }
 
 impl Engine {
@@ -34,18 +34,17 @@ impl Engine {
     #[inline(always)]
     pub(crate) fn put_at_once(
         &mut self,
-        lease: &Lease,
+        key: &UnpackedKey,
         data: Span<'_>,
         offset: usize,
     ) -> Option<Result<()>> {
-        let (id, peer) = (lease.peer, &mut self.peers[lease.peer.index()]);
-        (peer.clear && lease.holds() && lease.mapped.is_none() && self.gathering == 0)
-            .then_some(())?;
-        let header = Header::new(Kind::Put, [lease.handle, offset as u64, 0]).carrying(data.len());
-        let is_native = lease.has(Terms::NATIVE);
+        let (id, peer) = (key.peer, &mut self.peers[key.peer.index()]);
+        (peer.clear && key.holds() && key.mapped.is_none() && self.gathering == 0).then_some(())?;
+        let header = Header::new(Kind::Put, [key.handle, offset as u64, 0]).carrying(data.len());
+        let is_native = key.has(Terms::NATIVE);
         let is_taken = match &mut peer.link {
             Link::Verbs(link) if is_native => {
-                link.write_inline(&mut self.fabric, data, lease.remote(offset), false)
+                link.write_inline(&mut self.fabric, data, key.remote(offset), false)
             }
             link => link.send_whole(&mut self.fabric, header, data),
         };
@@ -62,109 +61,110 @@ impl Engine {
     #[inline]
     pub(crate) fn put(
         &mut self,
-        lease: &Lease,
+        key: &UnpackedKey,
         pieces: impl Iterator<Item = Transfer<false>>,
         signal: Option<Signal>,
     ) -> Started {
-        let mut operation = self.begin(lease)?;
+        let mut starting = self.begin(key)?;
         for (data, offset) in pieces {
-            let peer = &mut self.peers[lease.peer.index()];
+            let peer = &mut self.peers[key.peer.index()];
             peer.counters.puts += 1;
             peer.counters.bytes_sent += data.len() as u64;
             match &mut peer.link {
                 _ if data.is_empty() => {}
-                Link::Verbs(link) if lease.has(Terms::NATIVE) => {
-                    let (remote, keep) = (lease.remote(offset), self.gathering > 0);
+                Link::Verbs(link) if key.has(Terms::NATIVE) => {
+                    let (remote, keep) = (key.remote(offset), self.gathering > 0);
                     if !(peer.clear && link.write_inline(&mut self.fabric, data, remote, keep)) {
-                        self.queue(&mut operation, Job::Native(Native::write(data, remote)));
+                        self.queue(&mut starting, Job::Native(Native::write(data, remote)));
                     }
                 }
                 _ => {
-                    let header = Header::new(Kind::Put, [lease.handle, offset as u64, 0]);
-                    if !self.try_unanswered(lease.peer, header, data) {
-                        self.queue(&mut operation, Job::local(header, data));
+                    let header = Header::new(Kind::Put, [key.handle, offset as u64, 0]);
+                    if !self.try_unanswered(key.peer, header, data) {
+                        self.queue(&mut starting, Job::local(header, data));
                     }
                 }
             }
         }
         if let Some(Signal { offset, update }) = signal {
-            let header = Header::new(Kind::Signal, [lease.handle, offset as u64, update.operand])
+            let header = Header::new(Kind::Signal, [key.handle, offset as u64, update.operand])
                 .flagged(update.operator as u8);
-            if !self.try_unanswered(lease.peer, header, Span::EMPTY) {
-                self.queue(&mut operation, Job::bare(header));
+            if !self.try_unanswered(key.peer, header, Span::EMPTY) {
+                self.queue(&mut starting, Job::bare(header));
             }
         }
-        self.end(operation)
+        self.end(starting)
     }
 
     pub(crate) fn get(
         &mut self,
-        lease: &Lease,
+        key: &UnpackedKey,
         pieces: impl Iterator<Item = Transfer<true>>,
     ) -> Started {
-        let mut operation = self.begin(lease)?;
+        let mut starting = self.begin(key)?;
         for (sink, offset) in pieces {
-            let counters = &mut self.peers[lease.peer.index()].counters;
+            let counters = &mut self.peers[key.peer.index()].counters;
             counters.gets += 1;
             counters.bytes_received = counters.bytes_received.wrapping_add(sink.len() as u64);
-            let header = Header::new(Kind::Get, [lease.handle, offset as u64, sink.len() as u64]);
+            let header = Header::new(Kind::Get, [key.handle, offset as u64, sink.len() as u64]);
             match sink.len() {
                 0 => {}
-                _ if lease.has(Terms::NATIVE) => self
-                    .queue(&mut operation, Job::Native(Native::read(sink, lease.remote(offset)))),
-                _ => self.queue(&mut operation, Job::Frame(header, Payload::Reply(sink), None)),
+                _ if key.has(Terms::NATIVE) => {
+                    self.queue(&mut starting, Job::Native(Native::read(sink, key.remote(offset))))
+                }
+                _ => self.queue(&mut starting, Job::Frame(header, Payload::Reply(sink), None)),
             }
         }
-        self.end(operation)
+        self.end(starting)
     }
 
     pub(crate) fn atomic(
         &mut self,
-        lease: &Lease,
+        key: &UnpackedKey,
         offset: usize,
         update: Update,
         fetch: bool,
     ) -> Started {
-        let mut operation = self.begin(lease)?;
-        self.peers[lease.peer.index()].counters.atomics += 1;
+        let mut starting = self.begin(key)?;
+        self.peers[key.peer.index()].counters.atomics += 1;
         let compares = update.operator == Operator::CompareSwap;
         // An adapter has only these two. The owner makes the others out of them.
-        if lease.has(Terms::NATIVE_ATOMICS)
+        if key.has(Terms::NATIVE_ATOMICS)
             && update.wide
             && (compares || update.operator == Operator::Add)
         {
             let native = Native::Atomic(
-                lease.remote(offset),
+                key.remote(offset),
                 update.operand,
                 compares.then_some(update.expected),
             );
-            self.queue(&mut operation, Job::Native(native));
-            return self.end(operation);
+            self.queue(&mut starting, Job::Native(native));
+            return self.end(starting);
         }
         let flags = update.operator as u8
             | if update.wide { flag::WIDE } else { 0 }
             | if fetch { flag::FETCH } else { 0 };
         let header =
-            Header::new(Kind::Atomic, [lease.handle, offset as u64, update.operand]).flagged(flags);
+            Header::new(Kind::Atomic, [key.handle, offset as u64, update.operand]).flagged(flags);
         let expected = update.expected.to_le_bytes();
-        if fetch || !self.try_unanswered(lease.peer, header, Span::of(expected.as_bytes())) {
+        if fetch || !self.try_unanswered(key.peer, header, Span::of(expected.as_bytes())) {
             self.queue(
-                &mut operation,
+                &mut starting,
                 Job::Frame(header.carrying(8), Payload::Word(expected), None),
             );
         }
-        self.end(operation)
+        self.end(starting)
     }
 
     /// Tells a mapped region's owner, who sleeps, of a signal.
-    pub(crate) fn notify(&mut self, lease: &Lease) {
-        if self.check_lease(lease).is_ok() {
+    pub(crate) fn notify(&mut self, key: &UnpackedKey) {
+        if self.check_key(key).is_ok() {
             self.request(
-                lease.peer,
-                SlotId::NONE,
-                Job::bare(Header::with(Kind::Notify, lease.handle)),
+                key.peer,
+                OperationId::NONE,
+                Job::bare(Header::with(Kind::Notify, key.handle)),
             );
-            self.launch(lease.peer, SlotId::NONE);
+            self.launch(key.peer, OperationId::NONE);
         }
     }
 
@@ -173,7 +173,7 @@ impl Engine {
         peer.check()?;
         // For what went through a mapping.
         fence(Ordering::SeqCst);
-        let mut operation = Operation { peer: id, slot: None };
+        let mut starting = Starting { peer: id, operation: None };
         let is_served =
             std::mem::take(&mut peer.unflushed) || !peer.awaited.is_empty() || peer.has_backlog();
         let (has_written, is_reading) = match &mut peer.link {
@@ -181,12 +181,12 @@ impl Engine {
             _ => (false, false),
         };
         if is_served {
-            self.queue(&mut operation, Job::Drain);
-            self.queue(&mut operation, Job::bare(Header::with(Kind::Flush, 0)));
+            self.queue(&mut starting, Job::Drain);
+            self.queue(&mut starting, Job::bare(Header::with(Kind::Flush, 0)));
         } else if has_written || is_reading {
-            self.queue(&mut operation, Job::Native(Native::Probe));
+            self.queue(&mut starting, Job::Native(Native::Probe));
         }
-        let started = self.end(operation);
+        let started = self.end(starting);
         self.pump_all();
         started
     }
@@ -207,8 +207,8 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn begin(&mut self, lease: &Lease) -> Result<Operation> {
-        self.check_lease(lease).map(|()| Operation { peer: lease.peer, slot: None })
+    fn begin(&mut self, key: &UnpackedKey) -> Result<Starting> {
+        self.check_key(key).map(|()| Starting { peer: key.peer, operation: None })
     }
 
     /// Puts a frame that gets no reply straight into the link, if that is possible.
@@ -221,27 +221,28 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn queue(&mut self, operation: &mut Operation, job: Job) {
-        let slot =
-            *operation.slot.get_or_insert_with(|| self.slots.begin(operation.peer, Purpose::Plain));
-        self.request(operation.peer, slot, job);
+    fn queue(&mut self, starting: &mut Starting, job: Job) {
+        let operation = *starting
+            .operation
+            .get_or_insert_with(|| self.operations.begin(starting.peer, Purpose::Plain));
+        self.request(starting.peer, operation, job);
     }
 
     #[inline(always)]
-    fn end(&mut self, Operation { peer, slot }: Operation) -> Started {
-        match slot {
-            Some(slot) => Ok(Some(self.launch(peer, slot))),
+    fn end(&mut self, Starting { peer, operation }: Starting) -> Started {
+        match operation {
+            Some(operation) => Ok(Some(self.launch(peer, operation))),
             None => self.end_operation(peer).map(|()| None),
         }
     }
 
     pub(super) fn on_reply(&mut self, id: PeerId, header: Header, bytes: Span<'_>) -> Result<()> {
         let peer = self.peers.live(id).ok_or_else(|| violation("a frame after its end"))?;
-        let Awaited { slot, request, sink } =
+        let Awaited { operation, request, sink } =
             peer.awaited.pop_front().ok_or_else(|| violation("a reply to nothing"))?;
         let refusal = Refusal::from_code(header.flags());
         if request.is(Kind::Get) && refusal.is_none() && header.len() == sink.len() {
-            return self.begin_payload(id, header.len(), Target::Slot(slot, sink), bytes);
+            return self.begin_payload(id, header.len(), Target::Operation(operation, sink), bytes);
         }
         if header.len() > WHOLE || request.is(Kind::Get) && refusal.is_none() {
             return Err(violation("a reply of the wrong length"));
@@ -249,20 +250,22 @@ impl Engine {
         if let Some(refusal) = refusal {
             let attempt = if request.is(Kind::Unpack) { "unpack a key" } else { "use the region" };
             let error = refusal.to_error(header.a, &bytes.to_vec());
-            self.slots
-                .fail_part(slot, error.context(format_args!("cannot {attempt} of {}", peer.info)));
+            self.operations.fail_part(
+                operation,
+                error.context(format_args!("cannot {attempt} of {}", peer.info)),
+            );
         } else if request.is(Kind::Unpack) {
             self.on_terms(
                 id,
-                slot,
+                operation,
                 bytes.read().ok_or_else(|| violation("a short answer to a key"))?,
             );
-        } else if let Some(pending) = self.slots.pending(slot) {
+        } else if let Some(pending) = self.operations.pending(operation) {
             pending.value = header.a;
             if request.is(Kind::Flush) {
                 pending.error = peer.refusal.take();
             }
-            self.slots.finish_part(slot);
+            self.operations.finish_part(operation);
         } else if request.is(Kind::Flush) {
             // The flush was cancelled, so the next one must not take it for done.
             peer.unflushed = true;

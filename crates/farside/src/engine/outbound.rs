@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
+use super::operations::{OperationId, Operations};
 use super::peer::{Peer, PeerId};
-use super::slots::{SlotId, Slots};
 use super::{Engine, Peers, token};
 use crate::memory::grant::Grant;
 use crate::memory::shared::{Span, SpanMut};
@@ -19,9 +19,9 @@ use crate::{Error, ErrorKind, Result};
 /// After this many fences, a stream of sends is worth the ticks that make them needless.
 const FENCED_SENDS: u32 = 8;
 
-/// One part of a slot's operation.
+/// One part of an operation's operation.
 pub(super) struct Work {
-    pub(super) slot: SlotId,
+    pub(super) operation: OperationId,
     pub(super) job: Job,
 }
 
@@ -33,16 +33,16 @@ pub(super) enum Job {
 }
 
 pub(super) enum Payload {
-    /// Part of the slot's buffer.
+    /// Part of the operation's buffer.
     Local(Span<'static>),
-    /// The same, where a stream may go on reading it after the slot is done.
+    /// The same, where a stream may go on reading it after the operation is done.
     Lent(Span<'static>),
     Word([u8; 8]),
     Offer(Offer),
     Bytes(Vec<u8>),
     /// The answer to a get, from this offset.
     Served(Arc<Grant>, usize),
-    /// No payload, but a place in the slot's buffer for the reply's.
+    /// No payload, but a place in the operation's buffer for the reply's.
     Reply(SpanMut<'static>),
 }
 
@@ -75,7 +75,7 @@ impl Job {
 
 /// A request that has been sent, and whose reply has not come.
 pub(super) struct Awaited {
-    pub(super) slot: SlotId,
+    pub(super) operation: OperationId,
     pub(super) request: Header,
     pub(super) sink: SpanMut<'static>,
 }
@@ -91,27 +91,27 @@ enum Stuck {
 impl Engine {
     /// Queues a frame that answers the peer, or that must not wait behind our requests.
     pub(super) fn reply(&mut self, id: PeerId, job: Job) {
-        self.reply_for(id, SlotId::NONE, job);
+        self.reply_for(id, OperationId::NONE, job);
     }
 
-    pub(super) fn reply_for(&mut self, id: PeerId, slot: SlotId, job: Job) {
+    pub(super) fn reply_for(&mut self, id: PeerId, operation: OperationId, job: Job) {
         let Some(peer) = self.peers.live(id) else { return };
         if peer.closing.as_ref().is_none_or(|closing| !closing.sent) {
-            peer.replies.push_back(Work { slot, job });
+            peer.replies.push_back(Work { operation, job });
             self.mark_dirty(id);
         }
     }
 
-    /// Queues one more part of a slot's operation.
-    pub(super) fn request(&mut self, id: PeerId, slot: SlotId, job: Job) {
+    /// Queues one more part of an operation's operation.
+    pub(super) fn request(&mut self, id: PeerId, operation: OperationId, job: Job) {
         if let Job::Native(native) = &job {
             self.pin_ahead(id, native.local());
         }
         let Some(peer) = self.peers.live(id) else { return };
-        if let Some(slot) = self.slots.pending(slot) {
-            slot.parts += 1;
+        if let Some(operation) = self.operations.pending(operation) {
+            operation.parts += 1;
         }
-        peer.requests.push_back(Work { slot, job });
+        peer.requests.push_back(Work { operation, job });
         peer.clear = false;
     }
 
@@ -170,7 +170,7 @@ impl Engine {
             Ok(true) => {}
             Ok(false) if peer.dirty => {}
             Ok(false) => {
-                self.hub.hurry();
+                self.mailbox.hurry();
                 self.mark_dirty(id);
             }
             Err(error) => return Err(self.lose(id, error)),
@@ -178,17 +178,17 @@ impl Engine {
         Ok(())
     }
 
-    /// Starts what an operation has queued, and gives up the part that its slot began with.
-    pub(super) fn launch(&mut self, id: PeerId, slot: SlotId) -> SlotId {
+    /// Starts what an operation has queued, and gives up the part that its operation began with.
+    pub(super) fn launch(&mut self, id: PeerId, operation: OperationId) -> OperationId {
         if self.pump(id) {
             self.mark_dirty(id);
         }
         if self.peers.live(id).is_some() {
-            // A failure ends the slot, which reports it.
+            // A failure ends the operation, which reports it.
             _ = self.end_operation(id);
         }
-        self.slots.finish_part(slot);
-        slot
+        self.operations.finish_part(operation);
+        operation
     }
 
     /// While a gathering lasts, operations only fill their links.
@@ -200,7 +200,7 @@ impl Engine {
         self.gathering -= 1;
         self.pump_all();
         if !self.dirty.is_empty() {
-            self.hub.hurry();
+            self.mailbox.hurry();
         }
     }
 
@@ -242,11 +242,11 @@ impl Engine {
                     || !peer.replies.is_empty()
                     || !peer.requests.is_empty() =>
             {
-                link.open(&mut self.fabric, id.0, &self.hub.descriptors, token::ADAPTER)
+                link.open(&mut self.fabric, id.0, &self.mailbox.descriptors, token::ADAPTER)
             }
             _ => Ok(()),
         };
-        let stuck = open.and_then(|()| peer.pump(&mut self.slots, &mut self.fabric));
+        let stuck = open.and_then(|()| peer.pump(&mut self.operations, &mut self.fabric));
         peer.clear = peer.error.is_none() && !peer.has_backlog() && peer.held.is_empty();
         self.busy |= peer.liveness.activity != activity;
         matches!(stuck.map_err(|error| self.lose(id, error)), Ok(Some(Stuck::Full)))
@@ -254,20 +254,20 @@ impl Engine {
 }
 
 impl Peer {
-    fn pump(&mut self, slots: &mut Slots, fabric: &mut Fabric) -> Result<Option<Stuck>> {
+    fn pump(&mut self, operations: &mut Operations, fabric: &mut Fabric) -> Result<Option<Stuck>> {
         loop {
             let is_request = self.current.is_none() && self.replies.is_empty();
             let next = self.current.take().or_else(|| self.replies.pop_front());
             let Some(mut work) = next.or_else(|| self.requests.pop_front()) else {
                 return Ok(None);
             };
-            if work.slot != SlotId::NONE && slots.pending(work.slot).is_none() {
+            if work.operation != OperationId::NONE && operations.pending(work.operation).is_none() {
                 // The next flush must do what a cancelled one did not.
                 self.unflushed |=
                     matches!(work.job, Job::Frame(header, ..) if header.is(Kind::Flush));
                 continue;
             }
-            let Some(stuck) = self.run(&mut work, slots, fabric)? else { continue };
+            let Some(stuck) = self.run(&mut work, operations, fabric)? else { continue };
             match work.job {
                 Job::Frame(_, _, Some(_)) => self.current = Some(work),
                 _ if is_request => self.requests.push_front(work),
@@ -280,7 +280,7 @@ impl Peer {
     fn run(
         &mut self,
         work: &mut Work,
-        slots: &mut Slots,
+        operations: &mut Operations,
         fabric: &mut Fabric,
     ) -> Result<Option<Stuck>> {
         if matches!(&work.job, Job::Frame(header, ..) if self.must_wait(header)) {
@@ -309,7 +309,7 @@ impl Peer {
                                 work.job = Job::bare(
                                     Header::with(Kind::Reply, 0).flagged(Refusal::Stale as u8),
                                 );
-                                return self.run(work, slots, fabric);
+                                return self.run(work, operations, fabric);
                             }
                         }
                     }
@@ -325,14 +325,19 @@ impl Peer {
                 }
                 if header.expects_reply() {
                     let sink = if let Payload::Reply(sink) = payload { *sink } else { Span::EMPTY };
-                    self.awaited.push_back(Awaited { slot: work.slot, request: *header, sink });
+                    self.awaited.push_back(Awaited {
+                        operation: work.operation,
+                        request: *header,
+                        sink,
+                    });
                     return Ok(None);
                 }
             }
             (Job::Native(native), Link::Verbs(link)) => {
-                let (done, in_flight) = link.issue(fabric, native, work.slot);
-                if let Some(slot) = slots.pending(work.slot) {
-                    (slot.parts, slot.pins) = (slot.parts + in_flight, slot.pins + in_flight);
+                let (done, in_flight) = link.issue(fabric, native, work.operation);
+                if let Some(operation) = operations.pending(work.operation) {
+                    (operation.parts, operation.pins) =
+                        (operation.parts + in_flight, operation.pins + in_flight);
                 }
                 self.liveness.activity += u64::from(done || in_flight > 0);
                 if !done {
@@ -344,7 +349,7 @@ impl Peer {
             }
             (Job::Native(_) | Job::Drain, _) => {}
         }
-        slots.finish_part(work.slot);
+        operations.finish_part(work.operation);
         Ok(None)
     }
 

@@ -11,13 +11,13 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use super::inbound::Inbound;
-use super::lease::Lease;
+use super::operations::OperationId;
 use super::outbound::{Awaited, Work};
 use super::send::{Held, Offered};
-use super::slots::SlotId;
+use super::unpacked_key::UnpackedKey;
 use crate::connect::PassedOver;
 use crate::memory::grant::Hold;
-use crate::protocol::credit::{Purse, Window};
+use crate::protocol::credit::{Credit, Window};
 use crate::transport::{Link, Path, Tally};
 use crate::{Error, Transport};
 
@@ -143,17 +143,17 @@ pub(super) struct Peer {
 
     /// Messages that wait for credit, or for room to be announced.
     pub(super) held: VecDeque<Held>,
-    pub(super) purse: Purse,
+    pub(super) credit: Credit,
     pub(super) offers: Slab<Offered>,
     pub(super) window: Window,
     /// The peer's open offers: their ids, and their numbers among our waiting messages.
     pub(super) offered: HashMap<u32, u32>,
     /// Receives whose data the peer will send, in this order.
-    pub(super) accepted: VecDeque<SlotId>,
+    pub(super) accepted: VecDeque<OperationId>,
 
     /// Our grants that the peer has unpacked, by handle.
     pub(super) holds: Slab<Hold>,
-    pub(super) leases: HashMap<u64, Arc<Lease>>,
+    pub(super) unpacked: HashMap<u64, Arc<UnpackedKey>>,
     /// Whether the peer's CPU has been given work without a reply since the last flush.
     pub(super) unflushed: bool,
     /// What the next flush reports.
@@ -185,13 +185,13 @@ impl Peer {
             awaited: VecDeque::new(),
             inbound: Inbound::default(),
             held: VecDeque::new(),
-            purse: Purse::default(),
+            credit: Credit::default(),
             offers: Slab::new(),
             window: Window::default(),
             offered: HashMap::default(),
             accepted: VecDeque::new(),
             holds: Slab::new(),
-            leases: HashMap::default(),
+            unpacked: HashMap::default(),
             unflushed: false,
             refusal: None,
             has_refused: false,

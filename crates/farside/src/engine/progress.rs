@@ -3,12 +3,12 @@
 use std::mem::{replace, take};
 use std::time::Instant;
 
-use super::hub::{Mail, attention};
+use super::mailbox::{Mail, attention};
 use super::peer::PeerId;
 use super::{Engine, Peers, token};
 use crate::sys::{Interest, Poller};
 use crate::transport::Link;
-use crate::transport::shm::door;
+use crate::transport::shm::doorbell;
 
 /// This many rings stay polled however quiet they are.
 const ALWAYS_POLLED: usize = 2;
@@ -18,13 +18,13 @@ impl Engine {
     #[inline]
     pub(crate) fn progress(&mut self) -> bool {
         self.waits += 1;
-        let news = self.slots.news;
+        let news = self.operations.news;
         self.disarm();
         if !self.dirty.is_empty() {
             self.pump_all();
         }
-        if self.door.as_ref().is_some_and(|door| door::has_knocks(&door.page)) {
-            self.answer_door();
+        if self.doorbell.as_ref().is_some_and(|doorbell| doorbell::has_knocks(&doorbell.page)) {
+            self.answer_doorbell();
         }
         let mut position = 0;
         while let Some(&id) = self.hot.get(position) {
@@ -38,14 +38,14 @@ impl Engine {
             self.poll_adapters();
         }
         // A system call takes as long as several messages through a ring, and news should not wait for it.
-        let has_time = self.hot.is_empty() && self.slots.news == news;
+        let has_time = self.hot.is_empty() && self.operations.news == news;
         if self.streams > 0 && (has_time || self.waits.is_multiple_of(16)) {
             self.poll_streams();
         }
         if !self.watches.is_empty() {
             self.check_watches();
         }
-        if !self.slots.ended.is_empty() {
+        if !self.operations.ended.is_empty() {
             self.settle();
         }
         if !self.dirty.is_empty() {
@@ -57,7 +57,7 @@ impl Engine {
     /// A poll by a user's thread, which tells the service thread that it is not needed.
     #[inline(always)]
     pub(crate) fn poll(&mut self) -> bool {
-        self.hub.count_poll();
+        self.mailbox.count_poll();
         self.progress()
     }
 
@@ -80,7 +80,7 @@ impl Engine {
     pub(crate) fn poll_descriptors(&mut self) {
         self.read_muted_stream();
         let mut ready = take(&mut self.ready);
-        self.hub.descriptors.poll(false, |token, events| ready.push((token, events)));
+        self.mailbox.descriptors.poll(false, |token, events| ready.push((token, events)));
         self.busy |= ready.len() == Poller::BATCH;
         for (token, events) in ready.drain(..) {
             self.disarm();
@@ -89,7 +89,7 @@ impl Engine {
                 token::LISTENER.. => self.admit_callers(token - token::LISTENER),
                 token::ADAPTER.. => self
                     .fabric
-                    .acknowledge((token - token::ADAPTER) as usize, &self.hub.descriptors),
+                    .acknowledge((token - token::ADAPTER) as usize, &self.mailbox.descriptors),
                 token::TIMER => self.on_timer(),
                 token::MAIL => self.read_mail(),
             }
@@ -99,9 +99,9 @@ impl Engine {
 
     fn read_mail(&mut self) {
         self.disarm();
-        for mail in self.hub.collect() {
+        for mail in self.mailbox.collect() {
             match mail {
-                Mail::Connected(slot, connection) => self.on_connected(slot, connection),
+                Mail::Connected(operation, connection) => self.on_connected(operation, connection),
                 Mail::Caller(listener, incoming) => self.on_caller(listener, incoming, false),
                 Mail::Retired(peer, handle) => self.announce_retirement(peer, handle),
             }
@@ -128,13 +128,13 @@ impl Engine {
     }
 
     #[cold]
-    fn answer_door(&mut self) {
+    fn answer_doorbell(&mut self) {
         let mut knocked = take(&mut self.knocked);
-        if let Some(door) = &self.door {
-            door::answer(&door.page, |number| knocked.push(number));
+        if let Some(doorbell) = &self.doorbell {
+            doorbell::answer(&doorbell.page, |number| knocked.push(number));
         }
         for number in knocked.drain(..) {
-            for index in (number..self.peers.capacity()).step_by(door::BITS) {
+            for index in (number..self.peers.capacity()).step_by(doorbell::BITS) {
                 if let Some(peer) = self.peers.get(index) {
                     self.heat(peer.id);
                 }
@@ -195,14 +195,16 @@ impl Engine {
         self.cool(|_| true);
         self.unmute();
         let quiet = self.hot.is_empty()
-            && self.slots.ended.is_empty()
+            && self.operations.ended.is_empty()
             && self.await_room()
             && self.fabric.arm();
         if !quiet || !self.arm_watches() {
             return false;
         }
-        if let Some(door) = self.door.as_ref().filter(|door| !door::fall_asleep(&door.page)) {
-            door::wake_up(&door.page);
+        if let Some(doorbell) =
+            self.doorbell.as_ref().filter(|doorbell| !doorbell::fall_asleep(&doorbell.page))
+        {
+            doorbell::wake_up(&doorbell.page);
             return false;
         }
         (self.rest.armed, self.rest.fenced_sends) = (true, 0);
@@ -214,7 +216,7 @@ impl Engine {
         self.dirty.iter().all(|&id| match self.peers.live(id).map(|peer| &mut peer.link) {
             Some(Link::Shm(link)) => link.await_room(),
             Some(Link::Tcp(link)) => {
-                self.hub.descriptors.change(
+                self.mailbox.descriptors.change(
                     link.socket(),
                     token::PEER + id.0,
                     Interest::IN | Interest::OUT,
@@ -229,9 +231,9 @@ impl Engine {
     #[inline(always)]
     pub(super) fn disarm(&mut self) {
         if self.rest.armed {
-            (self.rest.armed, self.slots.aftermath) = (false, true);
-            if let Some(door) = &self.door {
-                door::wake_up(&door.page);
+            (self.rest.armed, self.operations.aftermath) = (false, true);
+            if let Some(doorbell) = &self.doorbell {
+                doorbell::wake_up(&doorbell.page);
             }
         }
     }

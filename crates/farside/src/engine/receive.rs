@@ -3,9 +3,9 @@
 use std::mem::replace;
 
 use super::inbound::Target;
+use super::operations::{Completion, OperationId, Orphan, Purpose};
 use super::outbound::Job;
 use super::peer::PeerId;
-use super::slots::{Completion, Orphan, Purpose, SlotId};
 use super::{Engine, Peers};
 use crate::error::contain_panic;
 use crate::memory::shared::{Span, SpanMut};
@@ -22,7 +22,7 @@ use crate::{Error, ErrorKind, Result};
 /// Something for a user's thread to run.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Call {
-    Completed(SlotId),
+    Completed(OperationId),
     /// The active message with this number.
     Message(u32),
 }
@@ -44,7 +44,7 @@ enum Body {
     Bytes(Vec<u8>, usize),
     Offer(Offer),
     /// On its way into the buffer of a receive that was dropped.
-    Arriving(SlotId),
+    Arriving(OperationId),
     Lost(Error),
 }
 
@@ -58,36 +58,40 @@ impl Waiting {
 
 impl Engine {
     #[inline(always)]
-    pub(crate) fn receive(&mut self, pattern: Pattern, sink: SpanMut<'static>) -> Result<SlotId> {
+    pub(crate) fn receive(
+        &mut self,
+        pattern: Pattern,
+        sink: SpanMut<'static>,
+    ) -> Result<OperationId> {
         let source = PeerId(pattern.label.source);
         let waiting = self.find_waiting(&pattern)?;
-        let slot = self.begin_receive(source, sink);
+        let operation = self.begin_receive(source, sink);
         match waiting {
-            None => self.receives.post(slot.index, pattern),
+            None => self.receives.post(operation.index, pattern),
             Some(number) => {
                 self.messages.remove(number);
-                self.deliver_waiting(number, slot);
+                self.deliver_waiting(number, operation);
             }
         }
-        Ok(slot)
+        Ok(operation)
     }
 
     /// Receives an active message.
-    pub(crate) fn receive_claimed(&mut self, number: u32, sink: SpanMut<'static>) -> SlotId {
-        let slot = self.begin_receive(PeerId::NONE, sink);
-        self.deliver_waiting(number, slot);
+    pub(crate) fn receive_claimed(&mut self, number: u32, sink: SpanMut<'static>) -> OperationId {
+        let operation = self.begin_receive(PeerId::NONE, sink);
+        self.deliver_waiting(number, operation);
         // There is no queue to put it back into, should the receive be dropped.
-        if let Some(slot) = self.slots.get(slot) {
-            slot.purpose = Purpose::Plain;
+        if let Some(operation) = self.operations.get(operation) {
+            operation.purpose = Purpose::Plain;
         }
-        slot
+        operation
     }
 
     #[inline(always)]
-    fn begin_receive(&mut self, source: PeerId, sink: SpanMut<'static>) -> SlotId {
-        let id = self.slots.begin(source, Purpose::Posted);
-        if let Some(slot) = self.slots.get(id) {
-            slot.sink = sink;
+    fn begin_receive(&mut self, source: PeerId, sink: SpanMut<'static>) -> OperationId {
+        let id = self.operations.begin(source, Purpose::Posted);
+        if let Some(operation) = self.operations.get(id) {
+            operation.sink = sink;
         }
         id
     }
@@ -112,7 +116,7 @@ impl Engine {
             value: message.len as u64,
             tag: message.label.tag,
             source: message.label.source,
-            parcel: None,
+            output: None,
         }
     }
 
@@ -141,16 +145,16 @@ impl Engine {
         };
         self.receives.remove(index);
         self.free_credit(id, cost(len));
-        let slot = self.slots.id_at(index);
-        match self.match_up(slot, label, len, arrival) {
+        let operation = self.operations.id_at(index);
+        match self.match_up(operation, label, len, arrival) {
             Some(sink) if bytes.len() == len => {
                 sink.copy_from(bytes);
-                self.slots.finish_part(slot);
+                self.operations.finish_part(operation);
             }
             sink => self.begin_payload(
                 id,
                 len,
-                sink.map_or(Target::Nowhere, |sink| Target::Slot(slot, sink)),
+                sink.map_or(Target::Nowhere, |sink| Target::Operation(operation, sink)),
                 bytes,
             )?,
         }
@@ -226,7 +230,7 @@ impl Engine {
         let is_active = message.active.is_some();
         if !is_active && let Some(index) = self.receives.find(&label) {
             self.receives.remove(index);
-            return self.deliver(message, self.slots.id_at(index));
+            return self.deliver(message, self.operations.id_at(index));
         }
         if is_active
             && !u16::try_from(label.tag).is_ok_and(|handler| self.handlers.contains(&handler))
@@ -254,12 +258,12 @@ impl Engine {
             (_, true) => self.messages.restore(number, label, arrival),
             _ => self.messages.push(number, label, arrival),
         }
-        self.slots.news += 1;
+        self.operations.news += 1;
     }
 
-    fn adopt(&mut self, orphan: SlotId, fate: Option<Orphan>) {
-        if let Some(slot) = self.slots.get(orphan) {
-            slot.extra().orphan = fate;
+    fn adopt(&mut self, orphan: OperationId, fate: Option<Orphan>) {
+        if let Some(operation) = self.operations.get(orphan) {
+            operation.extra().orphan = fate;
         }
     }
 
@@ -267,31 +271,33 @@ impl Engine {
     #[inline(always)]
     fn match_up(
         &mut self,
-        id: SlotId,
+        id: OperationId,
         label: Label,
         len: usize,
         arrival: u64,
     ) -> Option<SpanMut<'static>> {
-        let slot = self.slots.pending(id)?;
-        (slot.purpose, slot.pins, slot.peer) = (Purpose::Matched, 1, PeerId(label.source));
-        (slot.label, slot.value, slot.arrival) = (label, len as u64, arrival);
-        let room = slot.sink.len();
-        let sink = slot.sink.get(0, len);
+        let operation = self.operations.pending(id)?;
+        (operation.purpose, operation.pins, operation.peer) =
+            (Purpose::Matched, 1, PeerId(label.source));
+        (operation.label, operation.value, operation.arrival) = (label, len as u64, arrival);
+        let room = operation.sink.len();
+        let sink = operation.sink.get(0, len);
         if sink.is_none() {
-            self.slots.fail(id, truncated(label.tag, len, room));
+            self.operations.fail(id, truncated(label.tag, len, room));
         }
         sink
     }
 
-    fn deliver_waiting(&mut self, number: u32, slot: SlotId) {
+    fn deliver_waiting(&mut self, number: u32, operation: OperationId) {
         let message = self.waiting.remove(number as usize);
-        self.deliver(message, slot);
+        self.deliver(message, operation);
         // The caller may not poll for a while, and the sender should not have to wait for that.
         self.pump_all();
     }
 
-    fn deliver(&mut self, message: Waiting, slot: SlotId) {
-        let Some(sink) = self.match_up(slot, message.label, message.len, message.arrival) else {
+    fn deliver(&mut self, message: Waiting, operation: OperationId) {
+        let Some(sink) = self.match_up(operation, message.label, message.len, message.arrival)
+        else {
             return self.discard(message);
         };
         let id = PeerId(message.label.source);
@@ -300,31 +306,31 @@ impl Engine {
             Body::Bytes(bytes, prefix) => {
                 sink.copy_from(Span::of(&bytes).skip(prefix));
                 self.spare.keep(bytes);
-                self.slots.finish_part(slot);
+                self.operations.finish_part(operation);
             }
-            Body::Offer(offer) => self.fetch(id, offer, slot, sink),
-            Body::Arriving(orphan) => self.adopt(orphan, Some(Orphan::Heir(slot))),
-            Body::Lost(error) => self.slots.fail(slot, error),
+            Body::Offer(offer) => self.fetch(id, offer, operation, sink),
+            Body::Arriving(orphan) => self.adopt(orphan, Some(Orphan::Heir(operation))),
+            Body::Lost(error) => self.operations.fail(operation, error),
         }
     }
 
-    fn fetch(&mut self, id: PeerId, offer: Offer, slot: SlotId, sink: SpanMut<'static>) {
+    fn fetch(&mut self, id: PeerId, offer: Offer, operation: OperationId, sink: SpanMut<'static>) {
         let (number, peer) = (offer.id.get(), &mut self.peers[id.index()]);
         peer.offered.remove(&number);
         if sink.is_empty() {
             self.answer_offer(id, number, 0, None);
         } else if offer.address != 0 && matches!(peer.link, Link::Verbs(_)) {
-            if let Some(slot) = self.slots.pending(slot) {
-                slot.extra().pull = Some(number);
+            if let Some(operation) = self.operations.pending(operation) {
+                operation.extra().pull = Some(number);
             }
             let remote = Remote { address: offer.address.get(), rkey: offer.rkey.get() };
-            self.request(id, slot, Job::Native(Native::read(sink, remote)));
+            self.request(id, operation, Job::Native(Native::read(sink, remote)));
             self.mark_dirty(id);
         } else {
-            peer.accepted.push_back(slot);
+            peer.accepted.push_back(operation);
             return self.answer_offer(id, number, sink.len(), None);
         }
-        self.slots.finish_part(slot);
+        self.operations.finish_part(operation);
     }
 
     pub(super) fn answer_offer(
@@ -339,14 +345,14 @@ impl Engine {
     }
 
     pub(super) fn on_data(&mut self, id: PeerId, header: Header, bytes: Span<'_>) -> Result<()> {
-        let slot = self.peers[id.index()].accepted.pop_front().unwrap_or(SlotId::NONE);
+        let operation = self.peers[id.index()].accepted.pop_front().unwrap_or(OperationId::NONE);
         let sink = self
-            .slots
-            .pending(slot)
-            .filter(|slot| slot.value == header.len() as u64)
-            .map(|slot| slot.sink);
+            .operations
+            .pending(operation)
+            .filter(|operation| operation.value == header.len() as u64)
+            .map(|operation| operation.sink);
         let sink = sink.ok_or_else(|| violation("data that was not accepted"))?;
-        self.begin_payload(id, header.len(), Target::Slot(slot, sink), bytes)
+        self.begin_payload(id, header.len(), Target::Operation(operation, sink), bytes)
     }
 
     pub(super) fn on_withdraw(&mut self, id: PeerId, offer: u32) {
@@ -412,18 +418,21 @@ impl Engine {
     }
 
     /// Puts the message of a receive that was dropped back among the waiting ones.
-    pub(super) fn give_back(&mut self, id: SlotId) {
-        let Some(slot) = self.slots.get(id).filter(|slot| slot.error.is_none()) else { return };
-        let len = slot.value as usize;
-        let body = if slot.is_done() {
-            Body::Bytes(slot.sink.first(len).to_vec(), 0)
+    pub(super) fn give_back(&mut self, id: OperationId) {
+        let Some(operation) = self.operations.get(id).filter(|operation| operation.error.is_none())
+        else {
+            return;
+        };
+        let len = operation.value as usize;
+        let body = if operation.is_done() {
+            Body::Bytes(operation.sink.first(len).to_vec(), 0)
         } else {
             Body::Arriving(id)
         };
         let message = Waiting {
-            label: slot.label,
+            label: operation.label,
             len,
-            arrival: slot.arrival,
+            arrival: operation.arrival,
             charge: 0,
             active: None,
             body,
@@ -432,21 +441,23 @@ impl Engine {
     }
 
     /// Passes on what a dropped receive has got.
-    pub(super) fn bequeath(&mut self, id: SlotId, orphan: Orphan) {
-        let Some(slot) = self.slots.get(id) else { return };
-        let outcome =
-            slot.error.clone().map_or(Ok(slot.sink.first(slot.value as usize).readable()), Err);
+    pub(super) fn bequeath(&mut self, id: OperationId, orphan: Orphan) {
+        let Some(operation) = self.operations.get(id) else { return };
+        let outcome = operation
+            .error
+            .clone()
+            .map_or(Ok(operation.sink.first(operation.value as usize).readable()), Err);
         match (orphan, outcome) {
             (Orphan::Waiting(number), outcome) => {
                 let body = outcome.map_or_else(Body::Lost, |bytes| Body::Bytes(bytes.to_vec(), 0));
                 drop(replace(&mut self.waiting[number as usize].body, body));
             }
-            (Orphan::Heir(heir), Err(error)) => self.slots.fail(heir, error),
+            (Orphan::Heir(heir), Err(error)) => self.operations.fail(heir, error),
             (Orphan::Heir(heir), Ok(bytes)) => {
-                if let Some(slot) = self.slots.pending(heir) {
-                    slot.sink.copy_from(bytes);
+                if let Some(operation) = self.operations.pending(heir) {
+                    operation.sink.copy_from(bytes);
                 }
-                self.slots.finish_part(heir);
+                self.operations.finish_part(heir);
             }
         }
     }
@@ -476,7 +487,7 @@ impl Engine {
     pub(crate) fn end_calls(&mut self) {
         self.is_calling = false;
         // A thread that came for the rest meanwhile may have gone to sleep.
-        self.slots.news += u64::from(self.has_calls());
+        self.operations.news += u64::from(self.has_calls());
     }
 }
 

@@ -1,8 +1,8 @@
 //! Sending messages: whole if they are small and there is credit, and otherwise by an offer.
 
+use super::operations::{OperationId, Purpose};
 use super::outbound::{Job, Work};
 use super::peer::{Peer, PeerId};
-use super::slots::{Purpose, SlotId};
 use super::{Engine, Peers, Started};
 use crate::Result;
 use crate::memory::shared::Span;
@@ -16,7 +16,7 @@ const LONGEST_JOINED: usize = 16 << 10;
 
 /// A message that has not left yet.
 pub(super) struct Held {
-    pub(super) slot: SlotId,
+    pub(super) operation: OperationId,
     tag: u64,
     space: u32,
     /// An active message's header.
@@ -27,7 +27,7 @@ pub(super) struct Held {
 
 /// A message that has been announced.
 pub(super) struct Offered {
-    pub(super) slot: SlotId,
+    pub(super) operation: OperationId,
     data: Span<'static>,
     is_lent: bool,
 }
@@ -38,7 +38,7 @@ impl Engine {
     pub(crate) fn send_short(&mut self, id: PeerId, space: u32, tag: u64, data: Span<'_>) -> bool {
         let peer = &mut self.peers[id.index()];
         let header = Header::new(Kind::Eager, [tag, space.into(), 0]).carrying(data.len());
-        let may_go = peer.clear && peer.unconfirmed && peer.purse.covers(cost(data.len()));
+        let may_go = peer.clear && peer.unconfirmed && peer.credit.covers(cost(data.len()));
         let Link::Shm(link) = &mut peer.link else { return false };
         if !(may_go && link.send_short(header, data)) {
             return false;
@@ -59,7 +59,10 @@ impl Engine {
         if self.send_at_once(id, Header::new(Kind::Eager, [tag, space.into(), 0]), data) {
             return self.end_operation(id).map(|()| None);
         }
-        self.hold(id, Held { slot: SlotId::NONE, tag, space, active: None, data, is_lent: false })
+        self.hold(
+            id,
+            Held { operation: OperationId::NONE, tag, space, active: None, data, is_lent: false },
+        )
     }
 
     /// As [`Self::send`], but the receiver may see what is written to `data` after the send is done.
@@ -70,7 +73,10 @@ impl Engine {
         tag: u64,
         data: Span<'static>,
     ) -> Started {
-        self.hold(id, Held { slot: SlotId::NONE, tag, space, active: None, data, is_lent: true })
+        self.hold(
+            id,
+            Held { operation: OperationId::NONE, tag, space, active: None, data, is_lent: true },
+        )
     }
 
     pub(crate) fn send_active(
@@ -98,7 +104,7 @@ impl Engine {
         self.hold(
             id,
             Held {
-                slot: SlotId::NONE,
+                operation: OperationId::NONE,
                 tag: handler.into(),
                 space: 0,
                 active: Some(header.to_vec()),
@@ -112,7 +118,7 @@ impl Engine {
     fn send_at_once(&mut self, id: PeerId, header: Header, data: Span<'_>) -> bool {
         let peer = &mut self.peers[id.index()];
         let sent = peer.clear
-            && peer.purse.covers(cost(data.len()))
+            && peer.credit.covers(cost(data.len()))
             && peer.link.send_whole(&mut self.fabric, header.carrying(data.len()), data);
         if sent {
             peer.count_sent(data.len());
@@ -130,23 +136,23 @@ impl Engine {
         }
         let peer = &mut self.peers[id.index()];
         peer.check()?;
-        let slot = self.slots.begin(id, Purpose::Plain);
-        if let Some(slot) = self.slots.pending(slot) {
-            slot.parts += 1;
+        let operation = self.operations.begin(id, Purpose::Plain);
+        if let Some(operation) = self.operations.pending(operation) {
+            operation.parts += 1;
         }
         peer.counters.messages_sent += 1;
         peer.counters.bytes_sent +=
             (message.active.as_ref().map_or(0, Vec::len) + message.data.len()) as u64;
-        message.slot = slot;
+        message.operation = operation;
         peer.held.push_back(message);
-        Ok(Some(self.launch(id, slot)))
+        Ok(Some(self.launch(id, operation)))
     }
 
     /// Queues the held messages that may go now. From then on they cannot simply be dropped.
     pub(super) fn release_held(&mut self, id: PeerId) {
         let Some(peer) = self.peers.live(id) else { return };
         while let Some(message) = peer.held.pop_front() {
-            let Some(slot) = self.slots.pending(message.slot) else { continue };
+            let Some(operation) = self.operations.pending(message.operation) else { continue };
             let prefix = message.active.as_deref().unwrap_or_default();
             let (flags, len) = (
                 if message.active.is_some() { flag::ACTIVE } else { 0 },
@@ -155,23 +161,24 @@ impl Engine {
             let fields = |last: usize| [message.tag, message.space.into(), last as u64];
             let is_small =
                 len <= if prefix.is_empty() { peer.link.longest_eager() } else { LONGEST_JOINED };
-            let short = (is_small && !peer.purse.covers(cost(len)))
-                .then(|| peer.purse.fall_short(cost(len)));
+            let short = (is_small && !peer.credit.covers(cost(len)))
+                .then(|| peer.credit.fall_short(cost(len)));
             let work = if is_small && short.is_none() {
-                peer.purse.spend(cost(len));
+                peer.credit.spend(cost(len));
                 let header = Header::new(Kind::Eager, fields(prefix.len())).flagged(flags);
                 let job = match prefix {
                     [] => Job::message(header, message.data, message.is_lent),
                     _ => Job::bytes(header, [prefix, &message.data.to_vec()].concat()),
                 };
-                Work { slot: message.slot, job }
+                Work { operation: message.operation, job }
             } else if matches!(short, None | Some(Short::Announce))
                 && peer.offers.len() < MOST_OFFERS
             {
                 let Held { data, is_lent, .. } = message;
                 let number =
-                    peer.offers.insert(Offered { slot: message.slot, data, is_lent }) as u32;
-                slot.extra().offer = Some(number);
+                    peer.offers.insert(Offered { operation: message.operation, data, is_lent })
+                        as u32;
+                operation.extra().offer = Some(number);
                 let exposed = if let Link::Verbs(link) = &peer.link {
                     link.expose(message.data)
                 } else {
@@ -180,15 +187,15 @@ impl Engine {
                 let (address, rkey) = exposed.unwrap_or_default();
                 let offer = Offer { id: number.into(), rkey: rkey.into(), address: address.into() };
                 let header = Header::new(Kind::Offer, fields(message.data.len())).flagged(flags);
-                Work { slot: SlotId::NONE, job: Job::offer(header, offer, prefix) }
+                Work { operation: OperationId::NONE, job: Job::offer(header, offer, prefix) }
             } else {
                 if short == Some(Short::Ask) {
                     let job = Job::bare(Header::with(Kind::Want, cost(len) as u64));
-                    peer.replies.push_back(Work { slot: SlotId::NONE, job });
+                    peer.replies.push_back(Work { operation: OperationId::NONE, job });
                 }
                 return peer.held.push_front(message);
             };
-            slot.pins += 1;
+            operation.pins += 1;
             peer.unflushed |= flags != 0;
             peer.requests.push_back(work);
         }
@@ -196,20 +203,22 @@ impl Engine {
 
     pub(super) fn on_accept(&mut self, id: PeerId, header: Header) -> Result<()> {
         let offered = self.peers[id.index()].offers.try_remove(header.a as u32 as usize);
-        let Offered { slot, data, is_lent } =
+        let Offered { operation, data, is_lent } =
             offered.ok_or_else(|| violation("it accepted a message that was not offered"))?;
-        let stop = self.slots.pending(slot).and_then(|slot| {
-            slot.extra().offer = None;
-            slot.extra().stop.take()
+        let stop = self.operations.pending(operation).and_then(|operation| {
+            operation.extra().offer = None;
+            operation.extra().stop.take()
         });
         match Refusal::from_code(header.flags()) {
-            Some(refusal) => {
-                self.slots.fail(slot, stop.unwrap_or_else(|| refusal.to_error(header.c, &[])))
-            }
-            None if header.b == 0 => self.slots.finish_part(slot),
-            None if header.b == data.len() as u64 => {
-                self.reply_for(id, slot, Job::message(Header::with(Kind::Data, 0), data, is_lent))
-            }
+            Some(refusal) => self
+                .operations
+                .fail(operation, stop.unwrap_or_else(|| refusal.to_error(header.c, &[]))),
+            None if header.b == 0 => self.operations.finish_part(operation),
+            None if header.b == data.len() as u64 => self.reply_for(
+                id,
+                operation,
+                Job::message(Header::with(Kind::Data, 0), data, is_lent),
+            ),
             None => return Err(violation("it accepted part of a message")),
         }
         Ok(())
@@ -223,7 +232,7 @@ impl Engine {
 impl Peer {
     #[inline(always)]
     fn count_sent(&mut self, len: usize) {
-        self.purse.spend(cost(len));
+        self.credit.spend(cost(len));
         self.counters.messages_sent += 1;
         self.counters.bytes_sent += len as u64;
     }

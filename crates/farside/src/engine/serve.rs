@@ -108,7 +108,7 @@ impl Engine {
     pub(super) fn serve_signal(&mut self, id: PeerId, header: Header) -> Result<()> {
         let peer = &self.peers[id.index()];
         if header.is(Kind::Notify) {
-            peer.granted(&header, Access::WRITE, 0)?.0.memory.wake_waiters(&*self.hub);
+            peer.granted(&header, Access::WRITE, 0)?.0.memory.wake_waiters(&*self.mailbox);
             return Ok(());
         }
         let (grant, offset) = peer.granted_word(&header, Access::WRITE, 8)?;
@@ -116,7 +116,7 @@ impl Engine {
         let signal =
             if adds { Signal::add(offset, header.c) } else { Signal::set(offset, header.c) };
         match grant.with(|span| signal.give(span)) {
-            Some(_) => grant.memory.wake_waiters(&*self.hub),
+            Some(_) => grant.memory.wake_waiters(&*self.mailbox),
             None => self.refuse(id, Refusal::Stale, 0, ""),
         }
         Ok(())
@@ -137,7 +137,7 @@ impl Engine {
 
     fn grant_terms(&mut self, id: PeerId, key: &[u8]) -> Result<Terms, (Refusal, String)> {
         let peer = &mut self.peers[id.index()];
-        let grant = self.commons.grants.find(&Key::from_bytes(key).map_err(explain)?);
+        let grant = self.resources.grants.find(&Key::from_bytes(key).map_err(explain)?);
         let grant = grant.map_err(|refusal| (refusal, String::new()))?;
         if peer.holds.len() >= MOST_HOLDS {
             return Err((
@@ -152,9 +152,9 @@ impl Engine {
             Link::Verbs(link) => Some((link.adapter().clone(), link.peer_has_atomics())),
             _ => None,
         };
-        let hub = self.hub.clone();
+        let mailbox = self.mailbox.clone();
         let (hold, mut terms) = self.while_pinning(grant.len, || {
-            let hold = Hold::new(grant.clone(), hub.clone(), (id.0, handle))
+            let hold = Hold::new(grant.clone(), mailbox.clone(), (id.0, handle))
                 .ok_or((Refusal::Stale, String::new()))?;
             let mut terms = grant.terms(handle);
             if let Some((adapter, has_atomics)) = &route {

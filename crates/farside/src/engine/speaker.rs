@@ -63,7 +63,7 @@ impl Engine {
     fn watch_speaker(&mut self, interest: Interest) {
         let id = self.speaker.id;
         if let Some(socket) = self.peers.live(id).and_then(|peer| peer.link.socket()) {
-            self.hub.descriptors.change(socket, token::PEER + id.0, interest);
+            self.mailbox.descriptors.change(socket, token::PEER + id.0, interest);
             self.disarm();
         }
     }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Engine;
+use super::operations::{OperationId, Purpose};
 use super::peer::PeerId;
-use super::slots::{Purpose, SlotId};
 use crate::memory::backing::{Memory, Sleeper};
 use crate::{Result, Until};
 
@@ -13,7 +13,7 @@ use crate::{Result, Until};
 const PAUSES: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(20));
 
 struct Watch {
-    slot: SlotId,
+    operation: OperationId,
     memory: Arc<Memory>,
     offset: usize,
     until: Until,
@@ -41,14 +41,14 @@ impl Engine {
         memory: &Arc<Memory>,
         offset: usize,
         until: Until,
-    ) -> Result<SlotId> {
+    ) -> Result<OperationId> {
         let is_met = memory.load(offset).is_some_and(|word| until.holds(word));
         if peer != PeerId::NONE && !is_met && self.peers[peer.index()].is_down() {
             self.peers[peer.index()].check()?;
         }
-        let slot = self.slots.begin(peer, Purpose::Waiting);
+        let operation = self.operations.begin(peer, Purpose::Waiting);
         self.watches.list.push(Watch {
-            slot,
+            operation,
             memory: memory.clone(),
             offset,
             until,
@@ -57,19 +57,19 @@ impl Engine {
         self.watches.pause = PAUSES.0;
         self.disarm();
         self.check_watches();
-        Ok(slot)
+        Ok(operation)
     }
 
     pub(super) fn check_watches(&mut self) {
         self.watches.list.retain(|watch| {
-            let Some(slot) = self.slots.pending(watch.slot) else { return false };
+            let Some(operation) = self.operations.pending(watch.operation) else { return false };
             let Some(word) =
                 watch.memory.load(watch.offset).filter(|&word| watch.until.holds(word))
             else {
                 return true;
             };
-            (slot.value, self.busy) = (word, true);
-            self.slots.finish_part(watch.slot);
+            (operation.value, self.busy) = (word, true);
+            self.operations.finish_part(watch.operation);
             false
         });
     }
@@ -85,12 +85,12 @@ impl Engine {
         for watch in &mut self.watches.list {
             watch
                 .sleeper
-                .get_or_insert_with(|| Sleeper::new(watch.memory.clone(), self.hub.clone()));
+                .get_or_insert_with(|| Sleeper::new(watch.memory.clone(), self.mailbox.clone()));
         }
-        let (news, pause) = (self.slots.news, self.watches.pause);
+        let (news, pause) = (self.operations.news, self.watches.pause);
         self.check_watches();
         self.watches.pause = (pause * 2).min(PAUSES.1);
         self.wake_at(Instant::now() + pause);
-        self.slots.news == news
+        self.operations.news == news
     }
 }

@@ -12,7 +12,7 @@ use super::executor::Executor;
 use super::grant::Observer;
 use super::registry::Registry;
 use super::shared::{Span, SpanMut, Window};
-use crate::sys::{Birth, Fd, Mapping, lock};
+use crate::sys::{Creator, Fd, Mapping, lock};
 use crate::transport::verbs::route::Adapter;
 use crate::{Config, Error, ErrorKind, Foreign, Result};
 
@@ -29,7 +29,7 @@ pub(crate) struct Memory {
     pub(super) is_revocable: bool,
     /// The adapters through which peers may reach it. Empty for all.
     pub(super) devices: Vec<String>,
-    pub(super) birth: Birth,
+    pub(super) creator: Creator,
     sleepers: Mutex<Slab<Arc<dyn Observer>>>,
     /// Stands in for the first status word where there is none.
     sleeper_count: AtomicU64,
@@ -92,7 +92,7 @@ impl Memory {
             len,
             is_revocable,
             devices,
-            birth: Birth::now(),
+            creator: Creator::now(),
             sleepers: Mutex::default(),
             sleeper_count: AtomicU64::new(0),
             marks: Mutex::default(),

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use super::local::sealed::{Read, Stable, Write};
 use super::registry::Registry;
 use super::shared::{Span, SpanMut};
-use crate::sys::{Birth, HUGE_PAGE, Mapping, lock};
+use crate::sys::{Creator, HUGE_PAGE, Mapping, lock};
 use crate::{Error, ErrorKind, Result};
 
 const SMALLEST_CLASS: usize = 64;
@@ -27,7 +27,7 @@ pub struct Buf {
     piece: Piece,
     len: usize,
     /// The pool that it returns to, and its size class there.
-    home: Option<(Arc<Pool>, usize)>,
+    origin: Option<(Arc<Pool>, usize)>,
 }
 
 #[derive(Clone)]
@@ -46,7 +46,7 @@ struct Block {
 pub(crate) struct Pool {
     shelves: Mutex<Shelves>,
     limit: usize,
-    birth: Birth,
+    creator: Creator,
 }
 
 #[derive(Default)]
@@ -59,7 +59,7 @@ struct Shelves {
 
 impl Pool {
     pub(crate) fn new(limit: usize) -> Arc<Self> {
-        let pool = Arc::new(Self { shelves: Mutex::default(), limit, birth: Birth::now() });
+        let pool = Arc::new(Self { shelves: Mutex::default(), limit, creator: Creator::now() });
         // In a forked child the lock may be held for good.
         if let Some(mut pools) =
             (0..1000).find_map(|_| POOLS.try_lock().inspect_err(|_| std::thread::yield_now()).ok())
@@ -71,14 +71,14 @@ impl Pool {
     }
 
     pub(crate) fn take(self: &Arc<Self>, len: usize) -> Result<Buf> {
-        self.birth.check()?;
+        self.creator.check()?;
         let class = class(len).ok_or_else(|| self.exhausted(len))?;
         let mut shelves = lock(&self.shelves);
         let piece = match shelves.free.get_mut(&class).and_then(Vec::pop) {
             Some(piece) => piece,
             None => self.grow(&mut shelves, class, len)?,
         };
-        Ok(Buf { piece, len, home: Some((self.clone(), class)) })
+        Ok(Buf { piece, len, origin: Some((self.clone(), class)) })
     }
 
     #[cold]
@@ -136,7 +136,7 @@ pub(super) fn trim_all() -> bool {
     let pools: Vec<_> = POOLS
         .try_lock()
         .map_or(Vec::new(), |pools| pools.iter().filter_map(Weak::upgrade).collect());
-    pools.iter().filter(|pool| pool.birth.is_here() && lock(&pool.shelves).trim()).count() > 0
+    pools.iter().filter(|pool| pool.creator.is_here() && lock(&pool.shelves).trim()).count() > 0
 }
 
 /// Powers of two up to a huge page, and then steps of an eighth.
@@ -161,7 +161,7 @@ impl Buf {
                 offset: 0,
             },
             len,
-            home: None,
+            origin: None,
         }
     }
 
@@ -213,7 +213,7 @@ unsafe impl Stable for Buf {}
 
 impl Drop for Buf {
     fn drop(&mut self) {
-        if let Some((pool, class)) = self.home.take().filter(|(pool, _)| pool.birth.is_here()) {
+        if let Some((pool, class)) = self.origin.take().filter(|(pool, _)| pool.creator.is_here()) {
             lock(&pool.shelves).free.entry(class).or_default().push(self.piece.clone());
         }
     }

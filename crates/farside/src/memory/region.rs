@@ -12,7 +12,7 @@ use super::backing::{Lent, Memory, Storage};
 use super::grant::Grant;
 use super::local::sealed::{Read, Stable, Write};
 use super::shared::{Span, SpanMut};
-use crate::commons::Commons;
+use crate::resources::Resources;
 use crate::sys::{HUGE_PAGE, lock};
 use crate::{
     Access, Atomic, Error, ErrorKind, Foreign, Key, Result, Sink, Source, Transport, Word,
@@ -38,7 +38,7 @@ pub struct Region {
 }
 
 struct Keys {
-    commons: Arc<Commons>,
+    resources: Arc<Resources>,
     whole: Arc<Grant>,
     others: Mutex<HashMap<Key, Arc<Grant>>>,
     /// Dropped after the grants, so that memory which nothing else uses is released on the spot.
@@ -48,7 +48,7 @@ struct Keys {
 /// The choices that a [`Region`] is made with. It comes from [`Context::region_builder`](crate::Context::region_builder).
 #[must_use]
 pub struct RegionBuilder {
-    commons: Arc<Commons>,
+    resources: Arc<Resources>,
     access: Access,
     devices: Vec<String>,
     huge_pages: Option<bool>,
@@ -65,9 +65,9 @@ pub struct RegionRange {
 }
 
 impl RegionBuilder {
-    pub(crate) fn new(commons: Arc<Commons>, access: Access) -> Self {
+    pub(crate) fn new(resources: Arc<Resources>, access: Access) -> Self {
         Self {
-            commons,
+            resources,
             access,
             devices: Vec::new(),
             huge_pages: None,
@@ -101,10 +101,10 @@ impl RegionBuilder {
 
     /// Makes a region of `len` zeroed bytes.
     pub fn build(self, len: usize) -> Result<Region> {
-        self.commons.birth.check()?;
+        self.resources.creator.check()?;
         let is_shared = !self.revocable
             && self.access != Access::NONE
-            && self.commons.config.transports.contains(&Transport::Shm);
+            && self.resources.config.transports.contains(&Transport::Shm);
         let storage =
             Storage::allocate(len, is_shared, self.huge_pages.unwrap_or(len >= 8 * HUGE_PAGE));
         self.finish(
@@ -118,15 +118,15 @@ impl RegionBuilder {
     /// Makes a region of memory that exists already. It counts as in use, and as written, until its
     /// owner is dropped. Peers on the same host are served, and do not map it.
     pub fn expose(self, memory: Foreign) -> Result<Region> {
-        self.commons.birth.check()?;
+        self.resources.creator.check()?;
         let len = memory.bytes().len();
         self.revocable(true).finish(Storage::Foreign(Lent(Some(Arc::new(memory)))), len)
     }
 
     fn finish(self, storage: Storage, len: usize) -> Result<Region> {
-        let Self { commons, access, devices, .. } = self;
+        let Self { resources, access, devices, .. } = self;
         let mut adapters = match self.adapter_atomics || !devices.is_empty() {
-            true => commons.adapters.usable(&commons.config)?,
+            true => resources.adapters.usable(&resources.config)?,
             false => Vec::new(),
         };
         if let Some(name) = devices
@@ -150,13 +150,13 @@ impl RegionBuilder {
                 let text = "cannot make a region with adapter atomics: no usable RDMA device has them (leave atomics to the CPU)";
                 Error::new(ErrorKind::Unsupported, text)
             })?;
-            memory.leave_atomics_to(adapter, &commons.config)?;
+            memory.leave_atomics_to(adapter, &resources.config)?;
         }
         let memory = Arc::new(memory);
-        let whole = commons.grants.add(&memory, (0, len), access);
+        let whole = resources.grants.add(&memory, (0, len), access);
         Ok(Region {
             memory,
-            keys: Arc::new(Keys { commons, whole, others: Mutex::default(), _foreign }),
+            keys: Arc::new(Keys { resources, whole, others: Mutex::default(), _foreign }),
         })
     }
 }
@@ -184,9 +184,10 @@ impl Region {
 
     /// A new key to a range, with some of the region's rights. Its holder's offsets count from the range's start.
     pub fn grant(&self, range: impl RangeBounds<usize>, access: Access) -> Result<Key> {
-        self.memory.birth.check()?;
+        self.memory.creator.check()?;
         self.access().require(access)?;
-        let grant = self.keys.commons.grants.add(&self.memory, resolve(range, self.len())?, access);
+        let grant =
+            self.keys.resources.grants.add(&self.memory, resolve(range, self.len())?, access);
         let key = grant.key.clone();
         lock(&self.keys.others).insert(key.clone(), grant);
         Ok(key)
@@ -197,7 +198,7 @@ impl Region {
     /// One that is under way may still finish, unless the region is [revocable](RegionBuilder::revocable).
     /// On verbs, one that starts before its peer has heard may fail that peer's endpoint.
     pub fn revoke(&self, key: &Key) -> Result<()> {
-        self.memory.birth.check()?;
+        self.memory.creator.check()?;
         let whole = Some(&self.keys.whole).filter(|whole| whole.key == *key && whole.is_live());
         // The lock is held throughout, so that of two callers neither returns before the grant has ended.
         let mut others = lock(&self.keys.others);
@@ -207,7 +208,7 @@ impl Region {
                 "cannot revoke the key: it is not of this region, or was revoked before",
             )
         })?;
-        self.keys.commons.grants.end(&grant, true);
+        self.keys.resources.grants.end(&grant, true);
         Ok(())
     }
 
@@ -252,13 +253,13 @@ impl Region {
 
     #[inline(always)]
     pub(crate) fn check_word(&self, offset: usize, width: usize) -> Result<()> {
-        self.memory.birth.check()?;
+        self.memory.creator.check()?;
         check_word(self.memory.span().address(), self.len(), offset, width)
     }
 
     #[inline(always)]
     fn part(&self, offset: usize, len: usize) -> Result<SpanMut<'_>> {
-        self.memory.birth.check()?;
+        self.memory.creator.check()?;
         self.memory
             .span()
             .get(offset, len)
@@ -269,11 +270,11 @@ impl Region {
 impl Drop for Keys {
     fn drop(&mut self) {
         let memory = &self.whole.memory;
-        if !memory.birth.is_here() {
-            return std::mem::forget(self.commons.clone());
+        if !memory.creator.is_here() {
+            return std::mem::forget(self.resources.clone());
         }
         for grant in lock(&self.others).values().chain([&self.whole]) {
-            self.commons.grants.end(grant, memory.is_revocable);
+            self.resources.grants.end(grant, memory.is_revocable);
         }
     }
 }

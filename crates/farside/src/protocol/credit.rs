@@ -98,7 +98,7 @@ impl Window {
 
 /// The sender's side of a window.
 #[derive(Debug, Default)]
-pub(crate) struct Purse {
+pub(crate) struct Credit {
     credit: usize,
     asked: Option<usize>,
     refused: bool,
@@ -114,7 +114,7 @@ pub(crate) enum Short {
     Announce,
 }
 
-impl Purse {
+impl Credit {
     #[inline(always)]
     pub(crate) fn covers(&self, cost: usize) -> bool {
         self.credit >= cost

@@ -59,8 +59,8 @@ impl<M: Mode> RemoteRegion<M> {
         fetch: bool,
     ) -> Request<T, M> {
         match self.update_mapped(offset, update) {
-            Some(old) => Request::ready(self.home(), (), Ok(old)),
-            None => Request::start(self.home(), (), |engine, ()| {
+            Some(old) => Request::ready(self.worker(), (), Ok(old)),
+            None => Request::start(self.worker(), (), |engine, ()| {
                 self.begin_update(engine, offset, update, fetch)
             }),
         }
@@ -69,13 +69,13 @@ impl<M: Mode> RemoteRegion<M> {
     #[inline(always)]
     fn update_mapped(&self, offset: usize, update: Update) -> Option<u64> {
         update
-            .run(self.lease.direct()?.for_atomics(), offset)
+            .run(self.key.direct()?.for_atomics(), offset)
             .inspect(|_| count(&self.info.mapped.atomics, 1))
     }
 
     #[inline(never)]
     fn update_by_engine(&self, offset: usize, update: Update, fetch: bool) -> Result<u64> {
-        lend::nothing::<M>(self.home(), |engine| self.begin_update(engine, offset, update, fetch))
+        lend::nothing::<M>(self.worker(), |engine| self.begin_update(engine, offset, update, fetch))
             .map(|completion| completion.value)
     }
 
@@ -87,7 +87,7 @@ impl<M: Mode> RemoteRegion<M> {
         fetch: bool,
     ) -> Started {
         self.access().require(Access::ATOMIC)?;
-        check_word(self.lease.address, self.len(), offset, update.width())?;
-        engine.atomic(&self.lease, offset, update, fetch)
+        check_word(self.key.address, self.len(), offset, update.width())?;
+        engine.atomic(&self.key, offset, update, fetch)
     }
 }

@@ -11,9 +11,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use crate::engine::lease::Lease;
+use crate::engine::operations::Output;
 use crate::engine::peer::Info;
-use crate::engine::slots::Parcel;
+use crate::engine::unpacked_key::UnpackedKey;
 use crate::request::outcome;
 use crate::worker::Handle;
 use crate::{Access, Endpoint, Local, Mode, Result};
@@ -23,7 +23,7 @@ use crate::{Access, Endpoint, Local, Mode, Result};
 /// Offsets count bytes from the start of the granted range. A mistake in bounds, alignment or rights
 /// is caught before anything is sent, and leaves the endpoint as it was.
 pub struct RemoteRegion<M: Mode = Local> {
-    lease: Arc<Lease>,
+    key: Arc<UnpackedKey>,
     info: Arc<Info>,
     endpoint: Endpoint<M>,
 }
@@ -39,21 +39,21 @@ pub struct Piece {
     pub len: usize,
 }
 
-outcome!(RemoteRegion<M>, |completion, home| match completion.into_parcel() {
-    Parcel::Lease(lease) => {
-        Endpoint::<M>::find(home, lease.peer).map(|endpoint| RemoteRegion {
-            lease,
+outcome!(RemoteRegion<M>, |completion, worker| match completion.into_output() {
+    Output::UnpackedKey(key) => {
+        Endpoint::<M>::find(worker, key.peer).map(|endpoint| RemoteRegion {
+            key,
             info: endpoint.0.info.clone(),
             endpoint,
         })
     }
-    _ => unreachable!("an unpack brings a lease"),
+    _ => unreachable!("an unpack brings a key"),
 });
 
 impl<M: Mode> RemoteRegion<M> {
     /// The size of the range in bytes.
     pub fn len(&self) -> usize {
-        self.lease.len
+        self.key.len
     }
 
     /// Whether the range has no bytes.
@@ -63,7 +63,7 @@ impl<M: Mode> RemoteRegion<M> {
 
     /// What the key allows.
     pub fn access(&self) -> Access {
-        self.lease.access
+        self.key.access
     }
 
     /// The endpoint to the region's owner.
@@ -88,12 +88,12 @@ impl<M: Mode> RemoteRegion<M> {
     /// Access through the pointer passes none of the checks, and races with the owner and its other
     /// peers. Without the right to write, the pages are read-only.
     pub fn as_ptr(&self) -> Option<NonNull<u8>> {
-        self.lease.mapped.as_ref().map(|mapped| mapped.range().start())
+        self.key.mapped.as_ref().map(|mapped| mapped.range().start())
     }
 
     #[inline(always)]
-    fn home(&self) -> &Handle<M> {
-        &self.endpoint.0.home
+    fn worker(&self) -> &Handle<M> {
+        &self.endpoint.0.worker
     }
 }
 
@@ -105,7 +105,7 @@ fn count(counter: &AtomicU64, amount: usize) {
 
 impl<M: Mode> Drop for RemoteRegion<M> {
     fn drop(&mut self) {
-        _ = self.home().enter().map(|mut engine| engine.release_lease(&self.lease));
+        _ = self.worker().enter().map(|mut engine| engine.release_key(&self.key));
     }
 }
 

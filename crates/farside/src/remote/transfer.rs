@@ -84,8 +84,8 @@ impl<M: Mode> RemoteRegion<M> {
         signal: Option<Signal>,
     ) -> Request<B, M> {
         match self.put_mapped(data.span(), pieces, signal) {
-            Some(()) => Request::ready(self.home(), data, Ok(0)),
-            None => lend::source(self.home(), data, |engine, data| {
+            Some(()) => Request::ready(self.worker(), data, Ok(0)),
+            None => lend::source(self.worker(), data, |engine, data| {
                 self.begin_put(engine, data, pieces, signal)
             }),
         }
@@ -106,10 +106,10 @@ impl<M: Mode> RemoteRegion<M> {
         pieces: &[Piece],
     ) -> Request<B, M> {
         match self.get_mapped(buffer.span_mut(), pieces) {
-            Some(()) => Request::ready(self.home(), buffer, Ok(0)),
-            None => {
-                lend::sink(self.home(), buffer, |engine, sink| self.begin_get(engine, sink, pieces))
-            }
+            Some(()) => Request::ready(self.worker(), buffer, Ok(0)),
+            None => lend::sink(self.worker(), buffer, |engine, sink| {
+                self.begin_get(engine, sink, pieces)
+            }),
         }
     }
 
@@ -132,7 +132,7 @@ impl<M: Mode> RemoteRegion<M> {
     /// Does all of it, or nothing.
     #[inline(always)]
     fn put_mapped(&self, data: Span<'_>, pieces: &[Piece], signal: Option<Signal>) -> Option<()> {
-        let mapped = self.lease.direct()?;
+        let mapped = self.key.direct()?;
         let target = mapped.for_put();
         if let Some(signal) = signal {
             target.word(signal.offset).filter(|_| self.allows(signal))?;
@@ -152,7 +152,7 @@ impl<M: Mode> RemoteRegion<M> {
 
     #[inline(always)]
     fn get_mapped(&self, sink: SpanMut<'_>, pieces: &[Piece]) -> Option<()> {
-        let source = self.lease.direct()?.for_get();
+        let source = self.key.direct()?.for_get();
         let bytes = fit(pieces, sink.len(), source.len())?;
         for piece in pieces {
             sink.get(piece.local, piece.len)?.copy_from(source.get(piece.remote, piece.len)?);
@@ -173,13 +173,13 @@ impl<M: Mode> RemoteRegion<M> {
 
     #[cold]
     fn notify(&self) {
-        _ = self.home().enter().map(|mut engine| engine.notify(&self.lease));
+        _ = self.worker().enter().map(|mut engine| engine.notify(&self.key));
     }
 
     /// A signal is given by a CPU, whose add does not exclude an adapter's atomics.
     #[inline(always)]
     fn allows(&self, signal: Signal) -> bool {
-        signal.update.operator != Operator::Add || !self.lease.has(Terms::ADAPTER_ATOMICS)
+        signal.update.operator != Operator::Add || !self.key.has(Terms::ADAPTER_ATOMICS)
     }
 
     #[inline(never)]
@@ -189,8 +189,8 @@ impl<M: Mode> RemoteRegion<M> {
             && self.access().contains(Access::WRITE)
             && fit(&[piece], data.len(), self.len()).is_some();
         if is_allowed
-            && let Some(mut engine) = self.home().step_in()
-            && let Some(result) = engine.put_at_once(&self.lease, data, offset)
+            && let Some(mut engine) = self.worker().step_in()
+            && let Some(result) = engine.put_at_once(&self.key, data, offset)
         {
             return result;
         }
@@ -204,7 +204,7 @@ impl<M: Mode> RemoteRegion<M> {
         pieces: &[Piece],
         signal: Option<Signal>,
     ) -> Result<()> {
-        lend::borrowed::<M, false>(self.home(), data, |engine, data| {
+        lend::borrowed::<M, false>(self.worker(), data, |engine, data| {
             self.begin_put(engine, data, pieces, signal)
         })
         .map(drop)
@@ -212,7 +212,7 @@ impl<M: Mode> RemoteRegion<M> {
 
     #[inline(never)]
     fn get_by_engine(&self, sink: SpanMut<'_>, pieces: &[Piece]) -> Result<()> {
-        lend::borrowed::<M, true>(self.home(), sink, |engine, sink| {
+        lend::borrowed::<M, true>(self.worker(), sink, |engine, sink| {
             self.begin_get(engine, sink, pieces)
         })
         .map(drop)
@@ -228,18 +228,18 @@ impl<M: Mode> RemoteRegion<M> {
     ) -> Started {
         let transfers = self.transfers(Access::WRITE, data, pieces)?;
         if let Some(signal) = signal {
-            check_word(self.lease.address, self.len(), signal.offset, 8)?;
+            check_word(self.key.address, self.len(), signal.offset, 8)?;
             if !self.allows(signal) {
                 let text = "a signal cannot add in a region whose atomics an adapter runs (use Signal::set, or a fence and an atomic)";
                 return Err(Error::new(ErrorKind::Unsupported, text));
             }
         }
-        engine.put(&self.lease, transfers, signal)
+        engine.put(&self.key, transfers, signal)
     }
 
     #[inline(always)]
     fn begin_get(&self, engine: &mut Engine, sink: SpanMut<'static>, pieces: &[Piece]) -> Started {
-        engine.get(&self.lease, self.transfers(Access::READ, sink, pieces)?)
+        engine.get(&self.key, self.transfers(Access::READ, sink, pieces)?)
     }
 
     #[inline(always)]

@@ -54,9 +54,9 @@ impl Poller {
 
 /// A descriptor that any thread can make readable.
 #[derive(Debug)]
-pub(crate) struct Bell(Fd);
+pub(crate) struct EventFd(Fd);
 
-impl Bell {
+impl EventFd {
     pub(crate) fn new() -> Result<Self> {
         let fd = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         Ok(Self(Fd::new(fd.map_err(|e| Error::system("create an eventfd", e))?)))
@@ -100,7 +100,7 @@ macro_rules! as_fd {
         }
     )*};
 }
-as_fd!(Poller, Bell, Timer);
+as_fd!(Poller, EventFd, Timer);
 
 /// Sleeps until a descriptor is readable, a signal arrives or the time is up. True in the first case.
 pub(crate) fn wait_readable<const N: usize>(

@@ -19,10 +19,10 @@ static WORDS_USED: AtomicUsize = AtomicUsize::new(0);
 
 /// The process in which a handle was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Birth(u32);
+pub(crate) struct Creator(u32);
 
-impl Birth {
-    /// A number that no birth has.
+impl Creator {
+    /// A number that no creator has.
     pub(crate) const NEVER: u32 = u32::MAX;
 
     pub(crate) fn now() -> Self {
@@ -83,19 +83,19 @@ extern "C" fn in_child() {
 #[derive(Debug)]
 pub(crate) struct Fd {
     fd: ManuallyDrop<OwnedFd>,
-    birth: Birth,
+    creator: Creator,
 }
 
 impl Fd {
     pub(crate) fn new(fd: impl Into<OwnedFd>) -> Self {
-        let (fd, birth) = (fd.into(), Birth::now());
+        let (fd, creator) = (fd.into(), Creator::now());
         let number = fd.as_raw_fd() as usize;
         if let Some(word) = OPEN.get(number / 64) {
             WORDS_USED.fetch_max(number / 64 + 1, SeqCst);
             word.fetch_or(1 << (number % 64), SeqCst);
         }
         let fd = ManuallyDrop::new(fd);
-        Self { fd, birth }
+        Self { fd, creator }
     }
 }
 
@@ -108,7 +108,7 @@ impl AsFd for Fd {
 
 impl Drop for Fd {
     fn drop(&mut self) {
-        if !self.birth.is_here() {
+        if !self.creator.is_here() {
             return;
         }
         let number = self.fd.as_raw_fd() as usize;

@@ -4,8 +4,8 @@ mod events;
 mod fd;
 mod mapping;
 
-pub(crate) use events::{Bell, Interest, Poller, Timer, wait_readable, wait_ready};
-pub(crate) use fd::{Birth, Fd};
+pub(crate) use events::{EventFd, Interest, Poller, Timer, wait_readable, wait_ready};
+pub(crate) use fd::{Creator, Fd};
 pub(crate) use mapping::{HUGE_PAGE, Mapping};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -4,9 +4,9 @@ use foldhash::HashMap;
 use smallbox::SmallBox;
 use smallbox::space::S8;
 
-use super::{Handle, Home, Mode};
+use super::{Handle, Mode, WorkerInner};
 use crate::engine::Call;
-use crate::engine::slots::{Completion, Keepsake, SlotId};
+use crate::engine::operations::{Completion, OperationId, Retained};
 use crate::{Message, Result};
 
 pub(crate) type Handler<M> = Box<dyn FnMut(Message<M>)>;
@@ -14,15 +14,15 @@ pub(crate) type BoxedCallback<M> = SmallBox<dyn Callback<M>, S8>;
 
 /// A function with the buffer of the operation that it waits for.
 pub(crate) trait Callback<M: Mode> {
-    fn run(&mut self, result: Result<Completion>, home: &Handle<M>);
+    fn run(&mut self, result: Result<Completion>, worker: &Handle<M>);
     /// Gives up the buffer, which an operation may still be using.
-    fn keepsake(&mut self) -> Option<Keepsake>;
+    fn retained(&mut self) -> Option<Retained>;
 }
 
 pub struct UserCode<M: Mode> {
     handlers: HashMap<u16, M::Ptr<M::Cell<Handler<M>>>>,
-    /// By the index of the slot.
-    callbacks: Vec<Option<(SlotId, BoxedCallback<M>)>>,
+    /// By the index of the operation.
+    callbacks: Vec<Option<(OperationId, BoxedCallback<M>)>>,
 }
 
 impl<M: Mode> Default for UserCode<M> {
@@ -31,9 +31,9 @@ impl<M: Mode> Default for UserCode<M> {
     }
 }
 
-impl<M: Mode> Home<M> {
+impl<M: Mode> WorkerInner<M> {
     pub(super) fn set_handler(&self, id: u16, handler: Handler<M>) -> Result<()> {
-        self.core.birth().check()?;
+        self.core.creator().check()?;
         let replaced = M::with(&self.user_code, |code| {
             code.handlers.insert(id, M::Ptr::from(M::Cell::from(handler)))
         });
@@ -41,13 +41,13 @@ impl<M: Mode> Home<M> {
         self.enter().map(|mut engine| engine.add_handler(id))
     }
 
-    pub(crate) fn set_callback(&self, slot: SlotId, callback: BoxedCallback<M>) {
+    pub(crate) fn set_callback(&self, operation: OperationId, callback: BoxedCallback<M>) {
         M::with(&self.user_code, |code| {
-            let index = slot.index as usize;
+            let index = operation.index as usize;
             code.callbacks.resize_with(code.callbacks.len().max(index + 1), || None);
-            code.callbacks[index] = Some((slot, callback));
+            code.callbacks[index] = Some((operation, callback));
         });
-        _ = self.enter().map(|mut engine| engine.set_callback(slot));
+        _ = self.enter().map(|mut engine| engine.set_callback(operation));
     }
 
     /// Drops all handlers and callbacks, which may hold handles and so keep the worker alive.
@@ -59,9 +59,9 @@ impl<M: Mode> Home<M> {
             .callbacks
             .iter_mut()
             .flatten()
-            .map(|(slot, callback)| (*slot, callback.keepsake()));
+            .map(|(operation, callback)| (*operation, callback.retained()));
         if let Ok(mut engine) = self.enter() {
-            buffers.for_each(|(slot, keepsake)| engine.detach(slot, keepsake));
+            buffers.for_each(|(operation, retained)| engine.detach(operation, retained));
         } else {
             buffers.for_each(std::mem::forget);
         }
@@ -70,9 +70,9 @@ impl<M: Mode> Home<M> {
 
 /// Runs what is due, unless another thread or an outer call is at it. True if that was anything.
 #[inline(never)]
-pub(crate) fn run_calls<M: Mode>(home: &Handle<M>) -> bool {
+pub(crate) fn run_calls<M: Mode>(worker: &Handle<M>) -> bool {
     /// Lets the calls go on after one has panicked.
-    struct Turn<'a, M: Mode>(&'a Home<M>);
+    struct Turn<'a, M: Mode>(&'a WorkerInner<M>);
 
     impl<M: Mode> Drop for Turn<'_, M> {
         fn drop(&mut self) {
@@ -80,35 +80,35 @@ pub(crate) fn run_calls<M: Mode>(home: &Handle<M>) -> bool {
         }
     }
 
-    if !home.enter().is_ok_and(|mut engine| engine.begin_calls()) {
+    if !worker.enter().is_ok_and(|mut engine| engine.begin_calls()) {
         return false;
     }
-    let _turn = Turn::<M>(home);
+    let _turn = Turn::<M>(worker);
     // A call may start an operation that is done at once, and so add another for ever.
     for _ in 0..1024 {
-        match home.enter().ok().and_then(|mut engine| engine.next_call()) {
-            Some(Call::Completed(slot)) => complete::<M>(home, slot),
-            Some(Call::Message(number)) => handle::<M>(home, number),
+        match worker.enter().ok().and_then(|mut engine| engine.next_call()) {
+            Some(Call::Completed(operation)) => complete::<M>(worker, operation),
+            Some(Call::Message(number)) => handle::<M>(worker, number),
             None => break,
         }
     }
     true
 }
 
-fn complete<M: Mode>(home: &Handle<M>, slot: SlotId) {
+fn complete<M: Mode>(worker: &Handle<M>, operation: OperationId) {
     let take = |code: &mut UserCode<M>| {
-        code.callbacks.get_mut(slot.index as usize)?.take_if(|(id, _)| *id == slot)
+        code.callbacks.get_mut(operation.index as usize)?.take_if(|(id, _)| *id == operation)
     };
-    if let Some((_, mut callback)) = M::with(&home.user_code, take)
-        && let Some(result) = home.enter().ok().and_then(|mut engine| engine.take(slot))
+    if let Some((_, mut callback)) = M::with(&worker.user_code, take)
+        && let Some(result) = worker.enter().ok().and_then(|mut engine| engine.take(operation))
     {
-        callback.run(result, home);
+        callback.run(result, worker);
     }
 }
 
-fn handle<M: Mode>(home: &Handle<M>, number: u32) {
-    let Ok((id, message)) = Message::claim(home, number) else { return };
-    if let Some(handler) = M::with(&home.user_code, |code| code.handlers.get(&id).cloned()) {
+fn handle<M: Mode>(worker: &Handle<M>, number: u32) {
+    let Ok((id, message)) = Message::claim(worker, number) else { return };
+    if let Some(handler) = M::with(&worker.user_code, |code| code.handlers.get(&id).cloned()) {
         M::with(&*handler, |handler| handler(message));
     }
 }

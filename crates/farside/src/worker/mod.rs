@@ -1,7 +1,7 @@
 //! Workers: the queues that a thread's endpoints, listeners and requests live in.
 
 pub(crate) mod calls;
-mod home;
+mod inner;
 mod mode;
 #[cfg(feature = "tokio")]
 mod tokio;
@@ -14,14 +14,14 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::time::{Duration, Instant};
 
 use calls::run_calls;
-pub(crate) use home::{Handle, Home};
+pub(crate) use inner::{Handle, WorkerInner};
 pub use mode::{Keepable, Local, Mode, Shared};
 use wait::{Pace, poll_until};
 
 use crate::connect::Reception;
 use crate::engine::peer::PeerId;
 use crate::message::{self, USER_SPACE};
-use crate::sys::Bell;
+use crate::sys::EventFd;
 use crate::{
     Context, Endpoint, EndpointId, Envelope, Incoming, Listener, Message, Owned, Received, Region,
     Request, Result, Sink, Tag, Until, watch,
@@ -52,7 +52,7 @@ pub struct Worker<M: Mode = Local>(pub(crate) Handle<M>);
 
 impl<M: Mode> Worker<M> {
     pub(crate) fn new(context: &Context) -> Result<Self> {
-        Ok(Self(Home::new(context)?.into()))
+        Ok(Self(WorkerInner::new(context)?.into()))
     }
 
     /// The context that it was made from.
@@ -63,8 +63,8 @@ impl<M: Mode> Worker<M> {
     /// Listens at `host:port`, `[v6]:port`, or a bare host with the default port. Port 0 takes any
     /// free one, and `[::]` every address of both families.
     pub fn listen(&self, address: impl fmt::Display) -> Result<Listener<M>> {
-        self.0.core.birth().check()?;
-        let reception = Reception::new(self.context().0.commons.clone(), &address.to_string())?;
+        self.0.core.creator().check()?;
+        let reception = Reception::new(self.context().0.resources.clone(), &address.to_string())?;
         let address = reception.address;
         let number = self.0.enter()?.listen(reception)?;
         Ok(Listener::new(self.0.clone(), number, address))
@@ -152,7 +152,7 @@ impl<M: Mode> Worker<M> {
     /// On verbs they go as one chain, and on TCP as one write. If `work` takes over about a
     /// millisecond, they may leave sooner.
     pub fn gather<R>(&self, work: impl FnOnce() -> R) -> R {
-        struct Gathering<'a, M: Mode>(&'a Home<M>);
+        struct Gathering<'a, M: Mode>(&'a WorkerInner<M>);
 
         impl<M: Mode> Drop for Gathering<'_, M> {
             fn drop(&mut self) {
@@ -194,20 +194,20 @@ impl<M: Mode> Worker<M> {
     }
 }
 
-fn progress<M: Mode>(home: &Handle<M>) -> Result<bool> {
-    let mut engine = home.enter()?;
+fn progress<M: Mode>(worker: &Handle<M>) -> Result<bool> {
+    let mut engine = worker.enter()?;
     engine.poll();
     let (has_news, has_calls) = (engine.mark_news_seen(), engine.has_calls());
     drop(engine);
-    Ok(has_calls && run_calls::<M>(home) || has_news)
+    Ok(has_calls && run_calls::<M>(worker) || has_news)
 }
 
-impl<M: Mode> Home<M> {
-    fn bell(&self) -> Result<&Arc<Bell>> {
-        self.core.birth().check()?;
+impl<M: Mode> WorkerInner<M> {
+    fn bell(&self) -> Result<&Arc<EventFd>> {
+        self.core.creator().check()?;
         match self.bell.get() {
             Some(bell) => Ok(bell),
-            None => Bell::new().map(|bell| self.bell.get_or_init(|| Arc::new(bell))),
+            None => EventFd::new().map(|bell| self.bell.get_or_init(|| Arc::new(bell))),
         }
     }
 

@@ -6,11 +6,11 @@ use std::sync::{Arc, Weak};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::{Home, progress};
-use crate::sys::Bell;
+use super::{WorkerInner, progress};
+use crate::sys::EventFd;
 use crate::{Context, Error, ErrorKind, Result, Shared, Worker};
 
-struct Descriptor(Arc<Bell>);
+struct Descriptor(Arc<EventFd>);
 
 impl AsRawFd for Descriptor {
     fn as_raw_fd(&self) -> RawFd {
@@ -45,14 +45,14 @@ impl Context {
     }
 }
 
-async fn drive(home: Weak<Home<Shared>>, descriptor: AsyncFd<Descriptor>) {
+async fn drive(worker: Weak<WorkerInner<Shared>>, descriptor: AsyncFd<Descriptor>) {
     // A handler's panic is its message's problem, as a task's is its own.
-    let turn = |home| {
+    let turn = |worker| {
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            progress::<Shared>(&home).and_then(|_| home.arm())
+            progress::<Shared>(&worker).and_then(|_| worker.arm())
         }))
     };
-    while let Some(outcome) = home.upgrade().map(turn) {
+    while let Some(outcome) = worker.upgrade().map(turn) {
         match outcome.unwrap_or(Ok(false)) {
             Ok(false) => tokio::task::yield_now().await,
             Ok(true)

@@ -4,9 +4,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::calls::run_calls;
-use super::{Handle, Home, Mode};
+use super::{Handle, Mode, WorkerInner};
 use crate::Result;
-use crate::engine::slots::{Completion, SlotId};
+use crate::engine::operations::{Completion, OperationId};
 use crate::engine::{Engine, Entered};
 
 /// Spinning this long covers a round trip on any transport.
@@ -45,7 +45,7 @@ impl Pace {
     }
 
     #[inline(always)]
-    fn after_poll<M: Mode>(&mut self, home: &Home<M>, was_busy: bool) -> Step {
+    fn after_poll<M: Mode>(&mut self, worker: &WorkerInner<M>, was_busy: bool) -> Step {
         self.polls = self.polls.wrapping_add(1);
         if was_busy {
             (self.idle_since, self.is_yielding) = (None, false);
@@ -53,16 +53,16 @@ impl Pace {
         let is_due = self.polls.is_multiple_of(POLLS_PER_LOOK) || self.deadline.is_some();
         if is_due
             || self.is_yielding
-            || home.is_crowded.load(Relaxed)
-            || M::IS_SHARED && home.core.is_wanted()
+            || worker.is_crowded.load(Relaxed)
+            || M::IS_SHARED && worker.core.is_wanted()
         {
-            return self.look_at_clock(home, was_busy);
+            return self.look_at_clock(worker, was_busy);
         }
         Step::Poll
     }
 
     #[inline(never)]
-    fn look_at_clock<M: Mode>(&mut self, home: &Home<M>, was_busy: bool) -> Step {
+    fn look_at_clock<M: Mode>(&mut self, worker: &WorkerInner<M>, was_busy: bool) -> Step {
         let now = Instant::now();
         let idle = now - *self.idle_since.get_or_insert(now);
         if self.deadline.is_some_and(|deadline| now >= deadline) {
@@ -71,9 +71,12 @@ impl Pace {
             return Step::Sleep;
         }
         self.is_yielding = idle >= SPIN;
-        if self.is_yielding || home.core.is_wanted() || !was_busy && home.is_crowded.load(Relaxed) {
+        if self.is_yielding
+            || worker.core.is_wanted()
+            || !was_busy && worker.is_crowded.load(Relaxed)
+        {
             std::thread::yield_now();
-            home.is_crowded.store(now.elapsed() >= SWITCH, Relaxed);
+            worker.is_crowded.store(now.elapsed() >= SWITCH, Relaxed);
         }
         Step::Poll
     }
@@ -83,13 +86,13 @@ impl Pace {
 /// when it is time to sleep.
 #[inline(always)]
 pub(crate) fn poll_until<M: Mode, T>(
-    home: &Handle<M>,
+    worker: &Handle<M>,
     pace: &mut Pace,
     may_sleep: bool,
     mut look: impl FnMut(&mut Engine) -> Option<T>,
 ) -> Result<Option<T>> {
     loop {
-        let mut engine = home.enter()?;
+        let mut engine = worker.enter()?;
         if let Some(found) = look(&mut engine) {
             return Ok(Some(found));
         }
@@ -99,12 +102,12 @@ pub(crate) fn poll_until<M: Mode, T>(
         if found.is_some() {
             return Ok(found);
         } else if has_calls {
-            was_busy |= run_calls::<M>(home);
+            was_busy |= run_calls::<M>(worker);
         }
-        match pace.after_poll(home, was_busy) {
+        match pace.after_poll(worker, was_busy) {
             Step::Poll => {}
             Step::Sleep if may_sleep => {
-                if let Some(found) = sleep(home, pace, &mut look)? {
+                if let Some(found) = sleep(worker, pace, &mut look)? {
                     return Ok(Some(found));
                 }
             }
@@ -115,11 +118,11 @@ pub(crate) fn poll_until<M: Mode, T>(
 
 #[cold]
 fn sleep<M: Mode, T>(
-    home: &Home<M>,
+    worker: &WorkerInner<M>,
     pace: &mut Pace,
     look: &mut dyn FnMut(&mut Engine) -> Option<T>,
 ) -> Result<Option<T>> {
-    let mut engine = home.enter()?;
+    let mut engine = worker.enter()?;
     let found = look(&mut engine);
     if let Some(sleep) =
         (found.is_none() && !engine.has_calls()).then(|| engine.lie_down()).flatten()
@@ -128,7 +131,7 @@ fn sleep<M: Mode, T>(
         sleep.until(
             pace.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
         );
-        if home.enter()?.get_up(sleep) {
+        if worker.enter()?.get_up(sleep) {
             *pace = Pace::until(pace.deadline);
         }
     }
@@ -136,12 +139,12 @@ fn sleep<M: Mode, T>(
 }
 
 /// Ends an operation on borrowed memory if its wait is cut short, as by a handler or a waker that panics.
-pub(crate) struct Abandon<'a, M: Mode>(&'a Handle<M>, SlotId);
+pub(crate) struct Abandon<'a, M: Mode>(&'a Handle<M>, OperationId);
 
 impl<'a, M: Mode> Abandon<'a, M> {
     #[inline(always)]
-    pub(crate) fn new(home: &'a Handle<M>, slot: SlotId) -> Self {
-        Self(home, slot)
+    pub(crate) fn new(worker: &'a Handle<M>, operation: OperationId) -> Self {
+        Self(worker, operation)
     }
 
     /// Leaves the engine, if the caller is inside, and waits for the operation.
@@ -166,7 +169,7 @@ impl<M: Mode> Drop for Abandon<'_, M> {
     }
 }
 
-impl<M: Mode> Home<M> {
+impl<M: Mode> WorkerInner<M> {
     /// How often to look at a ring or a word alone, before a wait does more.
     #[inline(always)]
     pub(crate) fn quick_looks(&self) -> u32 {

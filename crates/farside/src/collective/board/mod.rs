@@ -22,10 +22,10 @@ use super::pair::{Layout, Pair, Venue};
 use super::schedule::INLINE;
 use super::tuning::*;
 use crate::memory::bulk::{self, prefetch_for_write};
-use crate::memory::courier::Courier;
 use crate::memory::cpu;
 use crate::memory::fold;
 use crate::memory::shared::{Span, SpanMut};
+use crate::memory::store_policy::StorePolicy;
 use crate::memory::weave::{Strand, weave};
 
 /// Two cache lines, since CPUs fetch them in pairs.
@@ -58,7 +58,7 @@ pub(super) struct Board {
     folds: bool,
     pair: Pair,
     /// For copies into the member's own slots. A traded body is in its cache already, and needs none.
-    courier: Courier,
+    store_policy: StorePolicy,
     _mapping: Box<dyn Send>,
 }
 
@@ -113,7 +113,7 @@ impl Board {
             spacing: if layout.one_line { ENTRY } else { APART },
             folds: layout.folds,
             pair: Pair::default(),
-            courier: Courier::default(),
+            store_policy: StorePolicy::default(),
             _mapping: mapping,
         }
     }
@@ -202,7 +202,7 @@ impl Board {
     #[inline(always)]
     pub fn fill(&self, to: SpanMut<'_>, from: Span<'_>) {
         match self.pair.trades() {
-            false => self.courier.copy(to, from),
+            false => self.store_policy.copy(to, from),
             // Beyond that, `rep movsb` is faster again.
             true if from.len() <= DIRECT => bulk::hand_over(to, from),
             true => to.copy_from(from),
@@ -220,7 +220,7 @@ impl Board {
 
     /// As [`weave()`], where the last strand fills the member's slot.
     pub fn weave<const N: usize>(&self, strands: [Strand<'_>; N]) -> bool {
-        if self.pair.trades() { weave(strands) } else { self.courier.weave(strands) }
+        if self.pair.trades() { weave(strands) } else { self.store_policy.weave(strands) }
     }
 
     #[inline(always)]
@@ -257,7 +257,7 @@ impl Board {
         prefetch_for_write(self.flag(self.me, self.round + 1).as_ptr().cast());
         let wants_lines = || match self.pair.trades() {
             true => !cpu::reads_take_lines(),
-            false => self.courier.wants_lines(len),
+            false => self.store_policy.wants_lines(len),
         };
         if len > INLINE && wants_lines() {
             let body = self.slot(self.me, self.round + 1, false).start().as_ptr();

@@ -13,7 +13,7 @@ use crate::collective::signature::{Purpose, mix};
 use crate::collective::state::{Facts, State};
 use crate::collective::tuning::MOST_MEMBERS;
 use crate::collective::wire::{Reader, Writer, malformed};
-use crate::sys::Birth;
+use crate::sys::Creator;
 use crate::{
     Access, Collective, Context, Error, ErrorKind, Key, Listener, Region, Result, Shared, Team,
 };
@@ -196,7 +196,7 @@ fn form(
         .map(|(base, handle)| unsafe { Board::new(base, handle, me, members, crowded, layout) });
     let forced = mesh.context().config().algorithms.clone();
     Ok(Team::new(State::new(
-        Facts { ledger, mesh, topology, forced, crowded, birth: Birth::now() },
+        Facts { ledger, mesh, topology, forced, crowded, creator: Creator::now() },
         board,
     )))
 }

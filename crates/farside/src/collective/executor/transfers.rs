@@ -14,7 +14,7 @@ use crate::collective::schedule::Step;
 use crate::collective::state::Facts;
 use crate::collective::tuning::NAP;
 use crate::engine::Engine;
-use crate::engine::slots::SlotId;
+use crate::engine::operations::OperationId;
 use crate::error::caught;
 use crate::lend::without_unwinding;
 use crate::worker::wait::{Pace, poll_until};
@@ -45,7 +45,7 @@ struct Queue {
 struct Flight {
     /// How many of the call's transfers in this direction came before it.
     number: usize,
-    slot: SlotId,
+    slot: OperationId,
     rank: usize,
     len: usize,
 }
@@ -129,7 +129,8 @@ impl Transfers {
             _ => return false,
         };
         let queue = &mut self.queues[direction as usize];
-        if let Some(slot) = started.unwrap_or_else(|error| Some(engine.done_slot(Err(error)))) {
+        if let Some(slot) = started.unwrap_or_else(|error| Some(engine.done_operation(Err(error))))
+        {
             queue.flights.push_back(Flight { number: queue.started, slot, rank, len });
         }
         queue.started += 1;

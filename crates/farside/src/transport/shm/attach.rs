@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use rustix::io::Errno;
 
 use super::socket::Socket;
-use super::{Door, RING_LEN, ShmLink};
+use super::{Doorbell, RING_LEN, ShmLink};
 use crate::memory::shared::Window;
 use crate::protocol::handshake::Role;
 use crate::protocol::violation;
@@ -76,7 +76,7 @@ fn visit(name: &[u8], token: &[u8]) -> Result<ShmLink> {
 /// Any local process can connect to the name, but only the peer knows the token.
 fn welcome(listener: &Socket, token: &[u8]) -> Result<ShmLink> {
     // The worker that accepts will need one, and by then it is too late to choose another transport.
-    Door::new()?;
+    Doorbell::new()?;
     loop {
         let socket = listener
             .accept()

@@ -1,7 +1,7 @@
 //! Frames through shared memory: a ring each way, and a Unix socket beside them.
 
 mod attach;
-pub(crate) mod door;
+pub(crate) mod doorbell;
 #[cfg(test)]
 mod model;
 #[cfg(any(test, fuzzing))]
@@ -24,8 +24,8 @@ use width::Width;
 use super::{Piece, Sent, hung_up};
 use crate::Result;
 use crate::memory::bulk::prefetch_for_write;
-use crate::memory::courier::Courier;
 use crate::memory::shared::{Span, Window};
+use crate::memory::store_policy::StorePolicy;
 use crate::protocol::frame::Header;
 use crate::protocol::violation;
 use crate::sys::{Fd, Mapping};
@@ -43,15 +43,15 @@ pub(crate) const MOST_DESCRIPTORS: usize = 32;
 // What a packet on the socket starts with.
 const WAKE: u8 = 1;
 const PING: u8 = 2;
-/// With the sender's door, and our number at it.
-const DOOR: u8 = 3;
+/// With the sender's doorbell, and our number at it.
+const DOORBELL: u8 = 3;
 /// With a region's memfd.
 const REGION: u8 = 4;
 
 impl<const LEN: usize> Window<LEN> {
     #[inline(always)]
     fn at(&self, at: usize) -> &AtomicU64 {
-        self.span().word(at).expect("rings and doors mask their offsets")
+        self.span().word(at).expect("rings and doorbells mask their offsets")
     }
 }
 
@@ -82,16 +82,16 @@ impl<const LEN: usize> Words for Window<LEN> {
     }
 }
 
-/// A worker's own door.
+/// A worker's own doorbell.
 #[derive(Debug)]
-pub(crate) struct Door {
-    pub(crate) page: Window<{ door::LEN }>,
+pub(crate) struct Doorbell {
+    pub(crate) page: Window<{ doorbell::LEN }>,
     fd: Fd,
 }
 
-impl Door {
+impl Doorbell {
     pub(crate) fn new() -> Result<Self> {
-        let (mapping, fd) = Mapping::shared("farside-door", door::LEN, false)?;
+        let (mapping, fd) = Mapping::shared("farside-doorbell", doorbell::LEN, false)?;
         Ok(Self { page: Window::new(mapping), fd })
     }
 }
@@ -104,14 +104,14 @@ pub(crate) struct ShmLink {
     writer: Writer<CELLS, BULK>,
     reader: Reader<CELLS, BULK>,
     socket: Socket,
-    /// The peer's door and our number at it. Until it comes, every knock goes through the socket.
-    door: Option<(Window<{ door::LEN }>, usize)>,
+    /// The peer's doorbell and our number at it. Until it comes, every knock goes through the socket.
+    doorbell: Option<(Window<{ doorbell::LEN }>, usize)>,
     /// Memfds that came ahead of their answers. `None` stands for one that there was no room for.
     descriptors: VecDeque<Option<Fd>>,
     /// How much bulk had been written at the last heartbeat, and when its pages were last given back.
     bulk_marks: [u32; 2],
     width: Width,
-    courier: Courier,
+    store_policy: StorePolicy,
 }
 
 impl ShmLink {
@@ -123,11 +123,11 @@ impl ShmLink {
             writer,
             reader,
             socket,
-            door: None,
+            doorbell: None,
             descriptors: VecDeque::new(),
             bulk_marks: [0; 2],
             width: Width::default(),
-            courier: Courier::default(),
+            store_policy: StorePolicy::default(),
         }
     }
 
@@ -135,21 +135,21 @@ impl ShmLink {
         self.socket.as_fd()
     }
 
-    pub(crate) fn show_door(&self, door: &Door, number: usize) {
-        let [low, high] = ((number % door::BITS) as u16).to_le_bytes();
-        _ = self.socket.send(&[DOOR, low, high], Some(door.fd.as_fd()));
+    pub(crate) fn show_doorbell(&self, doorbell: &Doorbell, number: usize) {
+        let [low, high] = ((number % doorbell::BITS) as u16).to_le_bytes();
+        _ = self.socket.send(&[DOORBELL, low, high], Some(doorbell.fd.as_fd()));
     }
 
     #[inline(always)]
     fn push(&mut self, header: Header, bytes: Span<'_>, wide: bool) -> bool {
-        let (ring, courier) = (&self.outbound, &self.courier);
+        let (ring, store_policy) = (&self.outbound, &self.store_policy);
         self.writer.push(
             ring,
             header.to_words(),
             bytes.len(),
             wide,
             #[inline(always)]
-            |at| courier.copy(ring.span().skip(at), bytes),
+            |at| store_policy.copy(ring.span().skip(at), bytes),
         )
     }
 
@@ -174,7 +174,9 @@ impl ShmLink {
     fn claim_lines(&self, len: usize) {
         let claim = |at| prefetch_for_write(self.outbound.span().start().as_ptr().wrapping_add(at));
         claim(self.writer.cell_ahead(CLAIMED_CELL));
-        if let Some(start) = self.writer.free_bulk(len).filter(|_| self.courier.wants_lines(len)) {
+        if let Some(start) =
+            self.writer.free_bulk(len).filter(|_| self.store_policy.wants_lines(len))
+        {
             (start..start + len).step_by(64).for_each(claim);
         }
     }
@@ -209,7 +211,11 @@ impl ShmLink {
 
     #[cold]
     fn knock(&self) {
-        if self.door.as_ref().is_none_or(|(door, number)| door::knock(door, *number)) {
+        if self
+            .doorbell
+            .as_ref()
+            .is_none_or(|(doorbell, number)| doorbell::knock(doorbell, *number))
+        {
             // A socket that is full wakes the peer as well.
             _ = self.socket.send(&[WAKE], None);
         }
@@ -266,10 +272,10 @@ impl ShmLink {
             match self.socket.receive(&mut packet) {
                 Err(Errno::AGAIN | Errno::INTR) => break,
                 Ok((0, _)) | Err(_) => return Err(hung_up()),
-                Ok((_, fd)) if packet[0] == DOOR => {
-                    let page = fd.and_then(|fd| Mapping::attach(fd, door::LEN, true).ok());
+                Ok((_, fd)) if packet[0] == DOORBELL => {
+                    let page = fd.and_then(|fd| Mapping::attach(fd, doorbell::LEN, true).ok());
                     let number = usize::from(u16::from_le_bytes([packet[1], packet[2]]));
-                    self.door = page.map(|page| (Window::new(page), number));
+                    self.doorbell = page.map(|page| (Window::new(page), number));
                 }
                 Ok((_, fd)) if packet[0] == REGION => self.descriptors.push_back(fd),
                 Ok(_) => has_knocked |= packet[0] == WAKE,

@@ -1,4 +1,4 @@
-//! Runs the real ring and door under loom, through the interleavings and reorderings that it knows.
+//! Runs the real ring and doorbell under loom, through the interleavings and reorderings that it knows.
 //!
 //! A thread that would sleep ends instead. Once all have, whoever was woken runs again, and nothing
 //! may then be left undone.
@@ -11,7 +11,7 @@ use loom::cell::UnsafeCell;
 use loom::sync::atomic::{AtomicBool, AtomicU64, fence};
 use loom::thread;
 
-use super::door;
+use super::doorbell;
 use super::ring::{Reader, Shape, Words, Writer};
 
 const CELLS: usize = 2;
@@ -19,7 +19,7 @@ const BULK: usize = 4096;
 /// Pieces of this length go wide.
 const WIDE: usize = 63;
 
-/// The start of a ring or a door, and the places of payloads.
+/// The start of a ring or a doorbell, and the places of payloads.
 struct Page {
     words: Vec<AtomicU64>,
     payloads: BTreeMap<usize, UnsafeCell<u64>>,
@@ -63,19 +63,19 @@ impl Words for Page {
     }
 }
 
-/// One worker's door, and the socket that wakes it.
+/// One worker's doorbell, and the socket that wakes it.
 struct Porch {
-    door: Option<Page>,
+    doorbell: Option<Page>,
     is_woken: AtomicBool,
 }
 
 impl Porch {
-    fn new(door: Option<Page>) -> Self {
-        Self { door, is_woken: AtomicBool::new(false) }
+    fn new(doorbell: Option<Page>) -> Self {
+        Self { doorbell, is_woken: AtomicBool::new(false) }
     }
 
     fn knock(&self, number: usize) {
-        if self.door.as_ref().is_none_or(|door| door::knock(door, number)) {
+        if self.doorbell.as_ref().is_none_or(|doorbell| doorbell::knock(doorbell, number)) {
             self.is_woken.swap(true, Ordering::Release);
         }
     }
@@ -86,10 +86,10 @@ impl Porch {
 
     /// The numbers that were knocked for, or `None` once the worker sleeps.
     fn sleep(&self) -> Option<Vec<usize>> {
-        let (door, mut numbers) = (self.door.as_ref()?, Vec::new());
-        (!door::fall_asleep(door)).then_some(())?;
-        door::wake_up(door);
-        door::answer(door, |number| numbers.push(number));
+        let (doorbell, mut numbers) = (self.doorbell.as_ref()?, Vec::new());
+        (!doorbell::fall_asleep(doorbell)).then_some(())?;
+        doorbell::wake_up(doorbell);
+        doorbell::answer(doorbell, |number| numbers.push(number));
         Some(numbers)
     }
 }
@@ -165,11 +165,11 @@ fn check(model: impl Fn() + Send + Sync + 'static) {
     checker.check(model);
 }
 
-fn deliver(lens: &'static [usize], has_door: bool, has_fences: bool) {
+fn deliver(lens: &'static [usize], has_doorbell: bool, has_fences: bool) {
     check(move || {
         let link = Rc::new(Link {
             ring: Page::new(has_fences),
-            of_reader: Porch::new(has_door.then(|| Page::new(has_fences))),
+            of_reader: Porch::new(has_doorbell.then(|| Page::new(has_fences))),
             of_writer: Porch::new(None),
             lens,
         });
@@ -195,7 +195,7 @@ fn deliver(lens: &'static [usize], has_door: bool, has_fences: bool) {
 }
 
 #[test]
-fn a_reader_that_falls_asleep_is_woken_through_its_door() {
+fn a_reader_that_falls_asleep_is_woken_through_its_doorbell() {
     deliver(&[8, 64], true, true);
 }
 

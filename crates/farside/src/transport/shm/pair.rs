@@ -20,12 +20,12 @@ impl ShmLink {
         (Self::new(sockets.0, there.0, back.0), Self::new(sockets.1, back.1, there.1))
     }
 
-    /// Writes over either ring or the other end's door, or sends a packet on the socket.
+    /// Writes over either ring or the other end's doorbell, or sends a packet on the socket.
     pub(crate) fn scribble(&self, place: u8, offset: usize, bytes: &[u8]) {
-        let shared = match (place % 4, &self.door) {
+        let shared = match (place % 4, &self.doorbell) {
             (0, _) => self.outbound.span(),
             (1, _) => self.inbound.span(),
-            (2, Some((door, _))) => door.span(),
+            (2, Some((doorbell, _))) => doorbell.span(),
             _ => return self.socket.send(bytes, None).unwrap_or_default(),
         };
         shared.skip(offset % shared.len()).copy_from(Span::of(bytes));

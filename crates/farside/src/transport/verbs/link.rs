@@ -10,7 +10,7 @@ use super::route::{Adapter, Route};
 use super::side::{Address, Note, Side};
 use super::station::{CHUNK, Station};
 use super::{Fabric, Remote};
-use crate::engine::slots::SlotId;
+use crate::engine::operations::OperationId;
 use crate::memory::shared::Span;
 use crate::protocol::frame::{HEADER, Header, Kind, WHOLE};
 use crate::protocol::violation;
@@ -34,7 +34,8 @@ pub(crate) struct VerbsLink {
 }
 
 impl VerbsLink {
-    pub(crate) fn new(socket: Fd, route: Route) -> Self {
+    pub(crate) fn new(socket: Fd, mut routes: Vec<Route>, _allows_tcp: bool) -> Self {
+        let route = routes.swap_remove(0);
         Self {
             queue: None,
             station: 0,
@@ -201,7 +202,7 @@ impl VerbsLink {
                 station.span(chunk).skip(head.len()).copy_from(bytes);
                 (
                     station.piece(chunk, len),
-                    Some(Record::new(SlotId::NONE, Some(chunk), Fetched::Nothing)),
+                    Some(Record::new(OperationId::NONE, Some(chunk), Fetched::Nothing)),
                 )
             };
             let (chain, id, flags) = queue.next(station, record);
@@ -224,12 +225,12 @@ impl VerbsLink {
         self.queue.as_ref().map(|queue| queue.tally).unwrap_or_default()
     }
 
-    /// Ends the requests up to `number`, and reports each one's slot, with the word that it fetched.
+    /// Ends the requests up to `number`, and reports each one's operation, with the word that it fetched.
     pub(crate) fn complete(
         &mut self,
         fabric: &mut Fabric,
         number: u64,
-        report: impl FnMut(SlotId, Option<u64>),
+        report: impl FnMut(OperationId, Option<u64>),
     ) {
         if let Some((queue, station)) = self.ready(fabric) {
             queue.complete(station, number, report);

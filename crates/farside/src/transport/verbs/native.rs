@@ -9,7 +9,7 @@ use farside_verbs::{self as verbs, RemoteAddress};
 use super::queue::{Fetched, Queue, Record};
 use super::station::{CHUNK, Station};
 use super::{Fabric, VerbsLink};
-use crate::engine::slots::SlotId;
+use crate::engine::operations::OperationId;
 use crate::memory::registry::register;
 use crate::memory::shared::{Span, SpanMut};
 
@@ -98,12 +98,12 @@ impl VerbsLink {
     }
 
     /// Adds as much of an operation as there is room for. Returns whether that was all, and how many
-    /// requests will report `slot`. Its buffer must stay valid until they have, or the link is stopped.
+    /// requests will report `operation`. Its buffer must stay valid until they have, or the link is stopped.
     pub(crate) fn issue(
         &mut self,
         fabric: &mut Fabric,
         native: &mut Native,
-        slot: SlotId,
+        operation: OperationId,
     ) -> (bool, u32) {
         let (longest, probe) = (self.route.max_message.clamp(8, 1 << 30), self.probe);
         if let Native::Transfer(Transfer { local, sink: None, remote, .. }) = native {
@@ -118,7 +118,7 @@ impl VerbsLink {
         if let Native::Transfer(transfer) = native {
             let mut in_flight = 0;
             while !transfer.local.is_empty() {
-                let Some(reports) = transfer.step(queue, station, longest, slot) else {
+                let Some(reports) = transfer.step(queue, station, longest, operation) else {
                     return (false, in_flight);
                 };
                 in_flight += u32::from(reports);
@@ -127,7 +127,7 @@ impl VerbsLink {
         }
         let Some(chunk) = queue.reserve_chunk(station) else { return (false, 0) };
         let (result, record) =
-            (station.piece(chunk, 8), Record::new(slot, Some(chunk), Fetched::Word));
+            (station.piece(chunk, 8), Record::new(operation, Some(chunk), Fetched::Word));
         let (chain, id, flags) = queue.next(station, Some(record));
         match *native {
             Native::Atomic(word, new, Some(expected)) => {
@@ -151,17 +151,17 @@ impl VerbsLink {
 }
 
 impl Transfer {
-    /// Adds one request, unless there is no room. Returns whether it will report `slot`.
+    /// Adds one request, unless there is no room. Returns whether it will report `operation`.
     fn step(
         &mut self,
         queue: &mut Queue,
         station: &mut Station,
         longest: usize,
-        slot: SlotId,
+        operation: OperationId,
     ) -> Option<bool> {
         queue.reserve(station).then_some(())?;
         let result = if self.sink.is_some() { Fetched::InPlace } else { Fetched::Nothing };
-        let mut record = Record::new(slot, None, result);
+        let mut record = Record::new(operation, None, result);
         let in_place =
             |part: Span<'_>, key| Piece { address: part.address(), len: part.len() as u32, key };
         let kept = self.local.registry().and_then(|registry| registry.on(&station.adapter));
@@ -176,16 +176,16 @@ impl Transfer {
             let (chunk, len) =
                 (queue.reserve_chunk(station)?, self.local.len().min(longest).min(CHUNK));
             record = match self.sink {
-                Some(sink) => Record::new(slot, Some(chunk), Fetched::Bytes(sink.first(len))),
+                Some(sink) => Record::new(operation, Some(chunk), Fetched::Bytes(sink.first(len))),
                 None => {
                     station.span(chunk).copy_from(self.local.first(len));
-                    Record::new(SlotId::NONE, Some(chunk), Fetched::Nothing)
+                    Record::new(OperationId::NONE, Some(chunk), Fetched::Nothing)
                 }
             };
             station.piece(chunk, len)
         };
         let (reports, remote, len) =
-            (record.slot != SlotId::NONE, self.remote.into(), piece.len as usize);
+            (record.operation != OperationId::NONE, self.remote.into(), piece.len as usize);
         let (chain, id, flags) = queue.next(station, Some(record));
         match self.sink {
             Some(_) => chain.read(id, piece, remote, flags),

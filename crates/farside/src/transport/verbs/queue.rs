@@ -7,7 +7,7 @@ use farside_verbs::raw::{Piece, Registration, SendChain, SendFlags};
 
 use super::route::{Route, from_verbs};
 use super::station::{Chunk, Station};
-use crate::engine::slots::SlotId;
+use crate::engine::operations::OperationId;
 use crate::error::contain_panic;
 use crate::memory::shared::{Span, SpanMut};
 use crate::transport::Tally;
@@ -45,7 +45,7 @@ pub(super) struct Queue {
 /// What a request holds.
 pub(super) struct Record {
     /// The operation of which it is a part.
-    pub(super) slot: SlotId,
+    pub(super) operation: OperationId,
     pub(super) chunk: Option<Chunk>,
     pub(super) registration: Option<Registration>,
     pub(super) result: Fetched,
@@ -56,15 +56,15 @@ pub(super) enum Fetched {
     Nothing,
     /// Bytes that land where they belong, or that nobody wants.
     InPlace,
-    /// Bytes in the chunk, for this part of the slot's buffer.
+    /// Bytes in the chunk, for this part of the operation's buffer.
     Bytes(SpanMut<'static>),
     /// A word in the chunk.
     Word,
 }
 
 impl Record {
-    pub(super) fn new(slot: SlotId, chunk: Option<Chunk>, result: Fetched) -> Self {
-        Self { slot, chunk, registration: None, result }
+    pub(super) fn new(operation: OperationId, chunk: Option<Chunk>, result: Fetched) -> Self {
+        Self { operation, chunk, registration: None, result }
     }
 }
 
@@ -224,7 +224,7 @@ impl Queue {
         &mut self,
         station: &mut Station,
         number: u64,
-        mut report: impl FnMut(SlotId, Option<u64>),
+        mut report: impl FnMut(OperationId, Option<u64>),
     ) {
         let number = number.clamp(self.done, self.made - self.chain.len() as u64);
         station.room += (number - self.done) as u32;
@@ -244,7 +244,7 @@ impl Queue {
             self.registrations -= usize::from(record.registration.is_some());
             station.staging.extend(record.chunk);
             drop(record.registration);
-            report(record.slot, word);
+            report(record.operation, word);
         }
     }
 

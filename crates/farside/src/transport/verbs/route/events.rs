@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use farside_verbs::{AsyncEvent, EventKind};
 
 use super::{Adapter, from_verbs};
-use crate::sys::{Bell, lock, wait_readable};
+use crate::sys::{EventFd, lock, wait_readable};
 use crate::{Error, ErrorKind, Result};
 
 /// How long a stopped queue pair may take to let go of its last receive.
@@ -22,7 +22,7 @@ const LOOK_AGAIN: Duration = Duration::from_millis(1);
 pub(super) struct Events {
     failure: OnceLock<Error>,
     /// Readable for good once there is a failure.
-    alarm: Bell,
+    alarm: EventFd,
     /// The stopped queue pairs that will take no further receive.
     drained: Mutex<HashSet<u32>>,
     reports_drained: AtomicBool,
@@ -33,7 +33,7 @@ pub(super) struct Events {
 impl Events {
     pub(super) fn new() -> Result<Self> {
         let (failure, drained, reports_drained, was_silent) = Default::default();
-        Ok(Self { failure, alarm: Bell::new()?, drained, reports_drained, was_silent })
+        Ok(Self { failure, alarm: EventFd::new()?, drained, reports_drained, was_silent })
     }
 }
 

@@ -52,7 +52,7 @@ pub(crate) fn negotiate(
     local: SocketAddr,
     peer: SocketAddr,
     deadline: Instant,
-) -> Result<Result<Route, Unusable>> {
+) -> Result<Result<Vec<Route>, Unusable>> {
     let _span = tracing::debug_span!("route", %peer).entered();
     let offered = offer(adapters, config, is_client, local);
     let had_active_port = offered.as_ref().is_ok_and(|o| o.1.has_active_port);
@@ -65,7 +65,7 @@ pub(crate) fn negotiate(
         Negotiation { config, adapters, is_client, mine, theirs, deadline }.run(talk)
     });
     match outcome {
-        Ok(route) => Ok(Ok(route)),
+        Ok(route) => Ok(Ok(vec![route])),
         Err(Setback::Failed(reason)) => Ok(Err(Unusable { reason, had_active_port })),
         Err(Setback::Fatal(error)) => Err(error),
     }

@@ -122,6 +122,7 @@ fn both(sides: [(&Adapters, &Config); 2]) -> [Result<Result<Route, Unusable>>; 2
         let server = scope.spawn(|| side(false, Line(to_client, from_client)));
         [side(true, Line(to_server, from_server)), server.join().unwrap()]
     })
+    .map(|outcome| outcome.map(|routes| routes.map(|mut routes| routes.remove(0))))
 }
 
 #[test]

@@ -23,7 +23,7 @@ const STOP: u64 = 22;
 
 /// One writer's experience with its readers.
 #[derive(Debug, Default)]
-pub(crate) struct Courier {
+pub(crate) struct StorePolicy {
     streams: Cell<bool>,
     /// What has been written since the last timed piece, and whether that was streamed.
     untimed: Cell<usize>,
@@ -32,13 +32,13 @@ pub(crate) struct Courier {
     costs: [Cell<[u32; 3]>; 2],
 }
 
-impl Courier {
+impl StorePolicy {
     #[inline(always)]
     pub(crate) fn copy(&self, to: SpanMut<'_>, from: Span<'_>) {
         if from.len() < SHORTEST { to.copy_from(from) } else { self.copy_long(to, from) }
     }
 
-    /// As [`weave()`], where the last strand is this courier's to carry.
+    /// As [`weave()`], where the last strand is this store_policy's to carry.
     pub(crate) fn weave<const N: usize>(&self, mut strands: [Strand<'_>; N]) -> bool {
         strands[N - 1].stream = self.streams.get();
         let is_woven = !self.is_timing() && weave(strands);
@@ -103,11 +103,11 @@ mod tests {
 
     #[test]
     fn it_follows_a_lasting_change_of_cost_and_no_single_outlier() {
-        let courier = Courier::default();
+        let store_policy = StorePolicy::default();
         let streams_after = |plain, streamed| {
-            courier.learn(false, plain);
-            courier.learn(true, streamed);
-            courier.streams.get()
+            store_policy.learn(false, plain);
+            store_policy.learn(true, streamed);
+            store_policy.streams.get()
         };
         let plain_costs = [50, 50, u32::MAX, 50, 50, 250, 250, 250, 50, 250, 250, 60, 60];
         let choices = plain_costs.map(|plain| u8::from(streams_after(plain, 50)));

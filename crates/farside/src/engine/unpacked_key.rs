@@ -4,22 +4,22 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::operations::{OperationId, Output, Purpose};
 use super::outbound::Job;
 use super::peer::PeerId;
-use super::slots::{Parcel, Purpose, SlotId};
 use super::{Engine, Peers};
 use crate::error::contain_panic;
 use crate::memory::mapped::Mapped;
 use crate::protocol::frame::{Header, Kind, Refusal, Terms};
-use crate::sys::Birth;
+use crate::sys::Creator;
 use crate::transport::Link;
 use crate::transport::verbs::Remote;
 use crate::{Access, Key, Result};
 
 /// The right to use a range of a peer's region, until either side ends it.
 #[derive(Debug)]
-pub struct Lease {
-    /// The number of this process's [`Birth`] while the lease holds. Changed only inside the engine.
+pub struct UnpackedKey {
+    /// The number of this process's [`Creator`] while the key holds. Changed only inside the engine.
     state: AtomicU32,
     pub(crate) mapped: Option<Mapped>,
     pub(crate) peer: PeerId,
@@ -31,7 +31,7 @@ pub struct Lease {
     flags: u8,
 }
 
-impl Lease {
+impl UnpackedKey {
     /// The mapping, if the range can be used through it now.
     #[inline(always)]
     pub(crate) fn direct(&self) -> Option<&Mapped> {
@@ -40,11 +40,11 @@ impl Lease {
 
     #[inline(always)]
     pub(super) fn holds(&self) -> bool {
-        self.state.load(Relaxed) == Birth::current()
+        self.state.load(Relaxed) == Creator::current()
     }
 
     pub(super) fn end(&self) {
-        self.state.store(Birth::NEVER, Relaxed);
+        self.state.store(Creator::NEVER, Relaxed);
     }
 
     #[inline(always)]
@@ -59,14 +59,14 @@ impl Lease {
 }
 
 impl Engine {
-    pub(crate) fn unpack(&mut self, id: PeerId, key: &Key) -> Result<SlotId> {
+    pub(crate) fn unpack(&mut self, id: PeerId, key: &Key) -> Result<OperationId> {
         self.peers[id.index()].check()?;
-        let slot = self.slots.begin(id, Purpose::Plain);
-        self.request(id, slot, Job::bytes(Header::with(Kind::Unpack, 0), key.to_bytes()));
-        Ok(self.launch(id, slot))
+        let operation = self.operations.begin(id, Purpose::Plain);
+        self.request(id, operation, Job::bytes(Header::with(Kind::Unpack, 0), key.to_bytes()));
+        Ok(self.launch(id, operation))
     }
 
-    pub(super) fn on_terms(&mut self, id: PeerId, slot: SlotId, terms: Terms) {
+    pub(super) fn on_terms(&mut self, id: PeerId, operation: OperationId, terms: Terms) {
         let peer = &mut self.peers[id.index()];
         // Whatever keeps the region from being mapped, its owner still serves it.
         let mapped = match &mut peer.link {
@@ -80,8 +80,8 @@ impl Engine {
         } else {
             0
         };
-        let lease = Arc::new(Lease {
-            state: AtomicU32::new(Birth::current()),
+        let key = Arc::new(UnpackedKey {
+            state: AtomicU32::new(Creator::current()),
             mapped,
             peer: id,
             handle: terms.handle.get(),
@@ -91,20 +91,20 @@ impl Engine {
             rkey: terms.rkey.get(),
             flags: terms.flags & (Terms::ADAPTER_ATOMICS | native),
         });
-        if let Some(displaced) = peer.leases.insert(lease.handle, lease.clone()) {
+        if let Some(displaced) = peer.unpacked.insert(key.handle, key.clone()) {
             displaced.end();
         }
-        if let Some(unwanted) = self.slots.deliver(slot, Parcel::Lease(lease)) {
+        if let Some(unwanted) = self.operations.deliver(operation, Output::UnpackedKey(key)) {
             self.dispose(unwanted);
         }
     }
 
-    /// Why a lease cannot be used, if it cannot.
+    /// Why a key cannot be used, if it cannot.
     #[inline(always)]
-    pub(crate) fn check_lease(&self, lease: &Lease) -> Result<()> {
-        let peer = &self.peers[lease.peer.index()];
+    pub(crate) fn check_key(&self, key: &UnpackedKey) -> Result<()> {
+        let peer = &self.peers[key.peer.index()];
         peer.check()?;
-        if lease.holds() && lease.mapped.as_ref().is_none_or(Mapped::is_live) {
+        if key.holds() && key.mapped.as_ref().is_none_or(Mapped::is_live) {
             return Ok(());
         }
         Err(Refusal::Stale
@@ -112,21 +112,21 @@ impl Engine {
             .context(format_args!("cannot use the region of {}", peer.info)))
     }
 
-    pub(crate) fn release_lease(&mut self, lease: &Lease) {
-        if lease.holds() {
-            self.end_lease(lease.peer, lease.handle);
+    pub(crate) fn release_key(&mut self, key: &UnpackedKey) {
+        if key.holds() {
+            self.end_key(key.peer, key.handle);
             self.pump_all();
         }
     }
 
     /// Tells the owner, once the operations that have started are done with its memory.
-    pub(super) fn end_lease(&mut self, id: PeerId, handle: u64) {
+    pub(super) fn end_key(&mut self, id: PeerId, handle: u64) {
         let Some(peer) = self.peers.live(id) else { return };
-        let Some(lease) = peer.leases.remove(&handle) else { return };
-        lease.end();
+        let Some(key) = peer.unpacked.remove(&handle) else { return };
+        key.end();
         if peer.closing.is_none() {
-            self.request(id, SlotId::NONE, Job::Drain);
-            self.request(id, SlotId::NONE, Job::bare(Header::with(Kind::Release, handle)));
+            self.request(id, OperationId::NONE, Job::Drain);
+            self.request(id, OperationId::NONE, Job::bare(Header::with(Kind::Release, handle)));
             self.mark_dirty(id);
         }
     }

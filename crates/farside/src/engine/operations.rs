@@ -1,7 +1,7 @@
 //! The pool of completions.
 //!
-//! Whatever refers to a slot's buffer checks that the slot is still pending before it touches the
-//! buffer, so ending a slot is all that it takes to cancel. A slot that cannot end at once is pinned.
+//! Whatever refers to an operation's buffer checks that the operation is still pending before it touches the
+//! buffer, so ending an operation is all that it takes to cancel. An operation that cannot end at once is pinned.
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -10,21 +10,21 @@ use std::time::Instant;
 use smallbox::SmallBox;
 use smallbox::space::S4;
 
-use super::lease::Lease;
 use super::peer::{Info, PeerId};
+use super::unpacked_key::UnpackedKey;
 use crate::Error;
 use crate::connect::Incoming;
 use crate::memory::shared::{Span, SpanMut};
 use crate::protocol::matching::Label;
 
-/// Names one use of a slot. A later use of the same slot has another generation.
+/// Names one use of an operation. A later use of the same operation has another generation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct SlotId {
+pub struct OperationId {
     pub(crate) index: u32,
     generation: u32,
 }
 
-impl SlotId {
+impl OperationId {
     /// For work that nobody waits for.
     pub(crate) const NONE: Self = Self { index: u32::MAX, generation: 0 };
 }
@@ -47,9 +47,9 @@ pub(super) enum Purpose {
 
 /// What an operation made.
 #[derive(Debug)]
-pub enum Parcel {
+pub enum Output {
     Endpoint(Arc<Info>),
-    Lease(Arc<Lease>),
+    UnpackedKey(Arc<UnpackedKey>),
     /// With its listener's number.
     Caller(u64, Incoming),
 }
@@ -61,11 +61,11 @@ pub struct Completion {
     pub(crate) value: u64,
     pub(crate) tag: u64,
     pub(crate) source: u64,
-    pub(crate) parcel: Option<Box<Parcel>>,
+    pub(crate) output: Option<Box<Output>>,
 }
 
 /// The buffer of a request that was dropped in flight.
-pub type Keepsake = SmallBox<dyn Send, S4>;
+pub type Retained = SmallBox<dyn Send, S4>;
 
 /// What becomes of the message that a dropped receive is still getting.
 #[derive(Clone, Copy, Debug)]
@@ -73,7 +73,7 @@ pub(super) enum Orphan {
     /// It waits, under this number, for another receive.
     Waiting(u32),
     /// This receive has matched it since.
-    Heir(SlotId),
+    Heir(OperationId),
 }
 
 /// What most operations never need.
@@ -82,7 +82,7 @@ pub(super) struct Extra {
     pub(super) waker: Option<Waker>,
     pub(super) has_callback: bool,
     pub(super) detached: bool,
-    pub(super) keepsake: Option<Keepsake>,
+    pub(super) retained: Option<Retained>,
     pub(super) orphan: Option<Orphan>,
     pub(super) deadline: Option<Instant>,
     /// The endpoint's activity when a deadline last found the operation impossible to cancel.
@@ -93,7 +93,7 @@ pub(super) struct Extra {
     pub(super) offer: Option<u32>,
     /// The offer that a receive reads for itself, and must then answer.
     pub(super) pull: Option<u32>,
-    pub(super) parcel: Option<Box<Parcel>>,
+    pub(super) output: Option<Box<Output>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -103,7 +103,7 @@ enum State {
     Done,
 }
 
-pub(super) struct Slot {
+pub(super) struct Operation {
     generation: u32,
     state: State,
     pub(super) purpose: Purpose,
@@ -122,7 +122,7 @@ pub(super) struct Slot {
     extra: Extra,
 }
 
-impl Slot {
+impl Operation {
     #[inline(always)]
     pub(super) fn is_done(&self) -> bool {
         self.state == State::Done
@@ -135,31 +135,31 @@ impl Slot {
 }
 
 #[derive(Default)]
-pub(super) struct Slots {
-    slots: Vec<Slot>,
+pub(super) struct Operations {
+    operations: Vec<Operation>,
     free: Vec<u32>,
-    /// Slots that have ended and whose [`Extra`] may ask for something.
-    pub(super) ended: Vec<SlotId>,
+    /// Operations that have ended and whose [`Extra`] may ask for something.
+    pub(super) ended: Vec<OperationId>,
     /// Counts all that a waiter could be waiting for.
     pub(super) news: u64,
     /// Whether leaving the engine takes more than opening the gate.
     pub(super) aftermath: bool,
 }
 
-impl Slots {
-    /// A pending slot with one part.
+impl Operations {
+    /// A pending operation with one part.
     #[inline(always)]
-    pub(super) fn begin(&mut self, peer: PeerId, purpose: Purpose) -> SlotId {
+    pub(super) fn begin(&mut self, peer: PeerId, purpose: Purpose) -> OperationId {
         let index = self.free.pop().unwrap_or_else(|| self.grow());
-        let slot = &mut self.slots[index as usize];
-        (slot.state, slot.purpose, slot.peer) = (State::Pending, purpose, peer);
-        (slot.parts, slot.pins, slot.value) = (1, 0, 0);
-        SlotId { index, generation: slot.generation }
+        let operation = &mut self.operations[index as usize];
+        (operation.state, operation.purpose, operation.peer) = (State::Pending, purpose, peer);
+        (operation.parts, operation.pins, operation.value) = (1, 0, 0);
+        OperationId { index, generation: operation.generation }
     }
 
     #[cold]
     fn grow(&mut self) -> u32 {
-        self.slots.push(Slot {
+        self.operations.push(Operation {
             generation: 0,
             state: State::Free,
             purpose: Purpose::Plain,
@@ -174,101 +174,103 @@ impl Slots {
             error: None,
             extra: Extra::default(),
         });
-        self.slots.len() as u32 - 1
+        self.operations.len() as u32 - 1
     }
 
-    /// A slot that has not been freed since.
+    /// An operation that has not been freed since.
     #[inline(always)]
-    pub(super) fn get(&mut self, id: SlotId) -> Option<&mut Slot> {
-        self.slots.get_mut(id.index as usize).filter(|slot| slot.generation == id.generation)
+    pub(super) fn get(&mut self, id: OperationId) -> Option<&mut Operation> {
+        self.operations
+            .get_mut(id.index as usize)
+            .filter(|operation| operation.generation == id.generation)
     }
 
     #[inline(always)]
-    pub(super) fn pending(&mut self, id: SlotId) -> Option<&mut Slot> {
-        self.get(id).filter(|slot| slot.state == State::Pending)
+    pub(super) fn pending(&mut self, id: OperationId) -> Option<&mut Operation> {
+        self.get(id).filter(|operation| operation.state == State::Pending)
     }
 
-    /// The present use of a slot that is not free.
+    /// The present use of an operation that is not free.
     #[inline(always)]
-    pub(super) fn id_at(&self, index: u32) -> SlotId {
-        SlotId { index, generation: self.slots[index as usize].generation }
+    pub(super) fn id_at(&self, index: u32) -> OperationId {
+        OperationId { index, generation: self.operations[index as usize].generation }
     }
 
-    pub(super) fn pending_on(&self, peer: PeerId) -> Vec<SlotId> {
-        let slots = (0..)
-            .zip(&self.slots)
-            .filter(|(_, slot)| slot.state == State::Pending && slot.peer == peer);
-        slots.map(|(index, _)| self.id_at(index)).collect()
+    pub(super) fn pending_on(&self, peer: PeerId) -> Vec<OperationId> {
+        let operations = (0..)
+            .zip(&self.operations)
+            .filter(|(_, operation)| operation.state == State::Pending && operation.peer == peer);
+        operations.map(|(index, _)| self.id_at(index)).collect()
     }
 
-    /// Finishes one part, and with the last the slot.
+    /// Finishes one part, and with the last the operation.
     #[inline(always)]
-    pub(super) fn finish_part(&mut self, id: SlotId) {
-        let Some(slot) = self.pending(id) else { return };
-        slot.parts -= 1;
-        if slot.parts == 0 {
+    pub(super) fn finish_part(&mut self, id: OperationId) {
+        let Some(operation) = self.pending(id) else { return };
+        operation.parts -= 1;
+        if operation.parts == 0 {
             self.end(id);
         }
     }
 
     /// Finishes one part, which failed. The others still run their course.
-    pub(super) fn fail_part(&mut self, id: SlotId, error: Error) {
-        if let Some(slot) = self.pending(id) {
-            slot.error.get_or_insert(error);
+    pub(super) fn fail_part(&mut self, id: OperationId, error: Error) {
+        if let Some(operation) = self.pending(id) {
+            operation.error.get_or_insert(error);
         }
         self.finish_part(id);
     }
 
-    /// Ends a slot, whatever its parts. Nothing may be using its buffer.
-    pub(super) fn fail(&mut self, id: SlotId, error: Error) {
-        if let Some(slot) = self.pending(id) {
-            slot.error.get_or_insert(error);
+    /// Ends an operation, whatever its parts. Nothing may be using its buffer.
+    pub(super) fn fail(&mut self, id: OperationId, error: Error) {
+        if let Some(operation) = self.pending(id) {
+            operation.error.get_or_insert(error);
             self.end(id);
         }
     }
 
-    /// Ends a slot with what it made, or hands that back if the slot has ended already.
-    pub(super) fn deliver(&mut self, id: SlotId, parcel: Parcel) -> Option<Parcel> {
-        let Some(slot) = self.pending(id) else { return Some(parcel) };
-        slot.extra().parcel = Some(Box::new(parcel));
+    /// Ends an operation with what it made, or hands that back if the operation has ended already.
+    pub(super) fn deliver(&mut self, id: OperationId, output: Output) -> Option<Output> {
+        let Some(operation) = self.pending(id) else { return Some(output) };
+        operation.extra().output = Some(Box::new(output));
         self.end(id);
         None
     }
 
     #[inline(always)]
-    fn end(&mut self, id: SlotId) {
-        let slot = &mut self.slots[id.index as usize];
-        slot.state = State::Done;
+    fn end(&mut self, id: OperationId) {
+        let operation = &mut self.operations[id.index as usize];
+        operation.state = State::Done;
         self.news += 1;
-        if slot.has_extra {
+        if operation.has_extra {
             self.ended.push(id);
             self.aftermath = true;
         }
     }
 
-    /// Frees a slot that is in use, and returns it with whether its [`Extra`] must be taken.
+    /// Frees an operation that is in use, and returns it with whether its [`Extra`] must be taken.
     #[inline(always)]
-    pub(super) fn free(&mut self, id: SlotId) -> (&mut Slot, bool) {
+    pub(super) fn free(&mut self, id: OperationId) -> (&mut Operation, bool) {
         // A stopped peer can keep an old id alive for any time, so generations must not come round.
         if id.generation < u32::MAX - 1 {
             self.free.push(id.index);
         }
-        let slot = &mut self.slots[id.index as usize];
-        (slot.state, slot.generation) = (State::Free, slot.generation + 1);
-        let has_extra = slot.has_extra;
-        (slot, has_extra)
+        let operation = &mut self.operations[id.index as usize];
+        (operation.state, operation.generation) = (State::Free, operation.generation + 1);
+        let has_extra = operation.has_extra;
+        (operation, has_extra)
     }
 
     pub(super) fn take_extra(&mut self, index: u32) -> Extra {
-        let slot = &mut self.slots[index as usize];
-        slot.has_extra = false;
-        std::mem::take(&mut slot.extra)
+        let operation = &mut self.operations[index as usize];
+        operation.has_extra = false;
+        std::mem::take(&mut operation.extra)
     }
 }
 
 impl Completion {
-    pub(crate) fn into_parcel(self) -> Parcel {
-        *self.parcel.expect("an operation that makes something delivers it or fails")
+    pub(crate) fn into_output(self) -> Output {
+        *self.output.expect("an operation that makes something delivers it or fails")
     }
 }
 
@@ -278,14 +280,14 @@ mod tests {
 
     #[test]
     fn an_old_id_never_names_a_later_operation() {
-        let mut slots = Slots::default();
-        let old = slots.begin(PeerId::NONE, Purpose::Plain);
-        slots.free(old);
-        slots.slots[0].generation = u32::MAX - 3;
+        let mut operations = Operations::default();
+        let old = operations.begin(PeerId::NONE, Purpose::Plain);
+        operations.free(old);
+        operations.operations[0].generation = u32::MAX - 3;
         for _ in 0..8 {
-            let new = slots.begin(PeerId::NONE, Purpose::Plain);
-            assert!(slots.pending(old).is_none());
-            slots.free(new);
+            let new = operations.begin(PeerId::NONE, Purpose::Plain);
+            assert!(operations.pending(old).is_none());
+            operations.free(new);
         }
     }
 }

@@ -10,13 +10,13 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::operations::OperationId;
 use super::peer::PeerId;
-use super::slots::SlotId;
 use super::token;
 use crate::Result;
 use crate::connect::{Connection, Incoming};
 use crate::memory::grant::Observer;
-use crate::sys::{Bell, Interest, Poller, Timer, lock};
+use crate::sys::{EventFd, Interest, Poller, Timer, lock};
 
 /// How long gathered frames may wait, and how soon an absent owner is first missed.
 pub(crate) const TICK: Duration = Duration::from_millis(1);
@@ -29,14 +29,14 @@ pub(crate) mod attention {
 }
 
 pub(crate) enum Mail {
-    Connected(SlotId, Result<Box<Connection>>),
+    Connected(OperationId, Result<Box<Connection>>),
     /// For the listener with this number.
     Caller(u64, Incoming),
     /// A grant has ended that this peer holds under this handle.
     Retired(PeerId, u64),
 }
 
-pub(crate) struct Hub {
+pub(crate) struct Mailbox {
     pub(crate) attention: AtomicU8,
     /// Counts the polls of users' threads. While it moves, the service thread stays out.
     pub(crate) polls: AtomicU64,
@@ -52,18 +52,18 @@ pub(crate) struct Hub {
     /// All that the engine waits for.
     pub(crate) descriptors: Poller,
     /// Wakes the thread that sleeps on `descriptors`, when another has taken its news.
-    pub(crate) sleeper: Bell,
+    pub(crate) sleeper: EventFd,
     /// `None` once the engine has stopped.
     mail: Mutex<Option<Vec<Mail>>>,
-    mail_bell: Bell,
+    mail_bell: EventFd,
     service: Arc<Poller>,
     /// The service thread's tokens for this engine are twice this, and that plus one.
     pub(crate) number: u64,
 }
 
-impl Hub {
+impl Mailbox {
     pub(crate) fn new(service: Arc<Poller>, number: u64) -> Result<Self> {
-        let hub = Self {
+        let mailbox = Self {
             attention: AtomicU8::new(0),
             polls: AtomicU64::new(0),
             polls_seen: AtomicU64::new(0),
@@ -73,16 +73,20 @@ impl Hub {
             watching: AtomicBool::new(true),
             ticks: Timer::new()?,
             descriptors: Poller::new()?,
-            sleeper: Bell::new()?,
+            sleeper: EventFd::new()?,
             mail: Mutex::new(Some(Vec::new())),
-            mail_bell: Bell::new()?,
+            mail_bell: EventFd::new()?,
             service,
             number,
         };
-        hub.descriptors.add(&hub.mail_bell, token::MAIL, Interest::IN)?;
-        hub.service.add(&hub.ticks, 2 * number, Interest::IN | Interest::ET)?;
-        hub.service.add(&hub.descriptors, 2 * number + 1, Interest::IN | Interest::ONESHOT)?;
-        Ok(hub)
+        mailbox.descriptors.add(&mailbox.mail_bell, token::MAIL, Interest::IN)?;
+        mailbox.service.add(&mailbox.ticks, 2 * number, Interest::IN | Interest::ET)?;
+        mailbox.service.add(
+            &mailbox.descriptors,
+            2 * number + 1,
+            Interest::IN | Interest::ONESHOT,
+        )?;
+        Ok(mailbox)
     }
 
     #[inline(always)]
@@ -145,7 +149,7 @@ impl Hub {
     }
 }
 
-impl Observer for Hub {
+impl Observer for Mailbox {
     fn retired(&self, (peer, handle): (u64, u64)) {
         self.post(Mail::Retired(PeerId(peer), handle));
     }

@@ -9,22 +9,22 @@ use super::calls::UserCode;
 use super::mode::sealed::Sharing;
 use super::{Mode, Shared};
 use crate::engine::{Core, Entered};
-use crate::sys::Bell;
+use crate::sys::EventFd;
 use crate::{Context, Result};
 
 /// How long a worker that is dropped waits for peers which take nothing more.
 const FAREWELL: Duration = Duration::from_secs(2);
 
-pub type Handle<M> = <M as Sharing>::Ptr<Home<M>>;
+pub type Handle<M> = <M as Sharing>::Ptr<WorkerInner<M>>;
 
 #[expect(missing_debug_implementations, reason = "public only in name, for sealed traits")]
-pub struct Home<M: Mode> {
+pub struct WorkerInner<M: Mode> {
     pub(super) core: Arc<Core>,
     pub(super) user_code: M::Cell<UserCode<M>>,
     /// How many of the handles are a `Worker`.
     pub(super) workers: AtomicUsize,
     /// For the user's event loop.
-    pub(super) bell: OnceLock<Arc<Bell>>,
+    pub(super) bell: OnceLock<Arc<EventFd>>,
     /// Whether other threads wanted this one's CPU when it last yielded.
     pub(super) is_crowded: AtomicBool,
     pub(crate) context: Context,
@@ -32,11 +32,11 @@ pub struct Home<M: Mode> {
 }
 
 // SAFETY: a shared worker enters its engine through the mutex, and its user's code is `Send` and behind another.
-unsafe impl Send for Home<Shared> {}
+unsafe impl Send for WorkerInner<Shared> {}
 // SAFETY: as above.
-unsafe impl Sync for Home<Shared> {}
+unsafe impl Sync for WorkerInner<Shared> {}
 
-impl<M: Mode> Home<M> {
+impl<M: Mode> WorkerInner<M> {
     pub(super) fn new(context: &Context) -> Result<Self> {
         Ok(Self {
             core: context.engine(!M::IS_SHARED)?,
@@ -51,7 +51,7 @@ impl<M: Mode> Home<M> {
 
     #[inline(always)]
     pub(crate) fn enter(&self) -> Result<Entered<'_>> {
-        // SAFETY: only this home enters the core, and unless it is shared it is neither `Send` nor `Sync`.
+        // SAFETY: only this worker enters the core, and unless it is shared it is neither `Send` nor `Sync`.
         unsafe { self.core.enter(M::IS_SHARED) }
     }
 
@@ -83,7 +83,7 @@ impl<M: Mode> Home<M> {
     }
 }
 
-impl<M: Mode> Drop for Home<M> {
+impl<M: Mode> Drop for WorkerInner<M> {
     fn drop(&mut self) {
         // An event loop that waits for this worker should learn that it has gone.
         self.bell.get().inspect(|bell| bell.ring());

@@ -4,19 +4,19 @@ use std::sync::Arc;
 
 use crate::memory::buf::Pool;
 use crate::memory::grant::Grants;
-use crate::sys::Birth;
+use crate::sys::Creator;
 use crate::transport::verbs::route::Adapters;
 use crate::{Config, Result};
 
-pub(crate) struct Commons {
+pub(crate) struct Resources {
     pub(crate) config: Config,
     pub(crate) grants: Grants,
     pub(crate) pool: Arc<Pool>,
     pub(crate) adapters: Adapters,
-    pub(crate) birth: Birth,
+    pub(crate) creator: Creator,
 }
 
-impl Commons {
+impl Resources {
     pub(crate) fn new(config: Config) -> Result<Self> {
         Adapters::check(&config)?;
         let pool = Pool::new(config.pool_limit);
@@ -25,7 +25,7 @@ impl Commons {
             grants: Grants::new()?,
             pool,
             adapters: Adapters::new(),
-            birth: Birth::now(),
+            creator: Creator::now(),
         })
     }
 }

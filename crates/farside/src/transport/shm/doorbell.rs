@@ -1,4 +1,4 @@
-//! A worker's door: one shared page on which peers say which of its unpolled rings need a look.
+//! A worker's doorbell: one shared page on which peers say which of its unpolled rings need a look.
 //!
 //! Every peer can write the page, so it is only a hint. Each heartbeat looks at all rings.
 
@@ -17,36 +17,36 @@ pub(crate) const BITS: usize = 64 * 64;
 pub(crate) const LEN: usize = KNOCKS + BITS / 8;
 
 /// Knocks for a ring. True if the owner sleeps, and must be woken through its socket.
-pub(crate) fn knock(door: &impl Words, number: usize) -> bool {
+pub(crate) fn knock(doorbell: &impl Words, number: usize) -> bool {
     let (word, bit) = (number % BITS / 64, number % 64);
-    door.fetch_or(KNOCKS + 8 * word, 1 << bit, Release);
-    door.fetch_or(SUMMARY, 1 << word, Release);
+    doorbell.fetch_or(KNOCKS + 8 * word, 1 << bit, Release);
+    doorbell.fetch_or(SUMMARY, 1 << word, Release);
     // Pairs with the fence in `fall_asleep`: one of us sees the other's store.
-    door.fence();
-    door.load(ASLEEP, Relaxed) != 0 && door.swap(ASLEEP, 0, Relaxed) != 0
+    doorbell.fence();
+    doorbell.load(ASLEEP, Relaxed) != 0 && doorbell.swap(ASLEEP, 0, Relaxed) != 0
 }
 
 #[inline(always)]
-pub(crate) fn has_knocks(door: &impl Words) -> bool {
-    door.load(SUMMARY, Relaxed) != 0
+pub(crate) fn has_knocks(doorbell: &impl Words) -> bool {
+    doorbell.load(SUMMARY, Relaxed) != 0
 }
 
 /// Calls `each` with every number that was knocked for.
-pub(crate) fn answer(door: &impl Words, mut each: impl FnMut(usize)) {
-    for word in set_bits(door.swap(SUMMARY, 0, Acquire)) {
-        set_bits(door.swap(KNOCKS + 8 * word, 0, AcqRel)).for_each(|bit| each(word * 64 + bit));
+pub(crate) fn answer(doorbell: &impl Words, mut each: impl FnMut(usize)) {
+    for word in set_bits(doorbell.swap(SUMMARY, 0, Acquire)) {
+        set_bits(doorbell.swap(KNOCKS + 8 * word, 0, AcqRel)).for_each(|bit| each(word * 64 + bit));
     }
 }
 
 /// Asks to be woken by the next knock. False if there is one already.
-pub(crate) fn fall_asleep(door: &impl Words) -> bool {
-    door.store(ASLEEP, 1, Relaxed);
-    door.fence();
-    !has_knocks(door)
+pub(crate) fn fall_asleep(doorbell: &impl Words) -> bool {
+    doorbell.store(ASLEEP, 1, Relaxed);
+    doorbell.fence();
+    !has_knocks(doorbell)
 }
 
-pub(crate) fn wake_up(door: &impl Words) {
-    door.store(ASLEEP, 0, Relaxed);
+pub(crate) fn wake_up(doorbell: &impl Words) {
+    doorbell.store(ASLEEP, 0, Relaxed);
 }
 
 fn set_bits(word: u64) -> impl Iterator<Item = usize> {
