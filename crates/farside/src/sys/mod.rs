@@ -3,6 +3,9 @@
 mod events;
 mod fd;
 mod mapping;
+#[allow(dead_code)]
+pub(crate) mod pool;
+pub(crate) mod thread;
 
 pub(crate) use events::{EventFd, Interest, Poller, Timer, wait_readable, wait_ready};
 pub(crate) use fd::{Creator, Fd};
