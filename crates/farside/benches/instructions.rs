@@ -3,7 +3,7 @@
 
 use std::hint::black_box;
 
-use farside::{Access, Context, Piece, Result};
+use farside::{Access, Collective, Context, Op, Piece, Result, Team};
 
 /// Few enough to fit every queue, so that no operation waits.
 const BURST: usize = 32;
@@ -22,6 +22,9 @@ fn main() -> Result<()> {
         return Ok(());
     };
     let context = Context::new()?;
+    if ["barrier", "allreduce"].contains(&&*operation) {
+        return collectives(&context, &operation, count);
+    }
     let (server, client) = (context.worker()?, context.worker()?);
     let listener = server.listen("127.0.0.1:0")?;
     let connecting = client.start_connect(listener.local_addr(), &[]);
@@ -44,6 +47,32 @@ fn main() -> Result<()> {
         run("recv", &mut || (0..BURST).try_for_each(|_| receiver.recv(0, &mut buffer).map(drop)))?;
         server.progress()?;
         client.progress()?;
+    }
+    Ok(())
+}
+
+/// Counts one of two ranks. The other has started its call by then, so nothing waits.
+fn collectives(context: &Context, operation: &str, count: usize) -> Result<()> {
+    let root = std::net::TcpListener::bind("127.0.0.1:0").and_then(|free| free.local_addr());
+    let root = &root.expect("loopback has a free port").to_string();
+    let [team, other] = std::thread::scope(|scope| {
+        let joining = [0, 1].map(|rank| scope.spawn(move || Team::join(context, rank, 2, root)));
+        joining.map(|rank| rank.join().expect("joining does not panic"))
+    });
+    let (team, other) = (team?, other?);
+    for call in 0..1000 + count {
+        let run = |work: &mut dyn FnMut() -> Result<()>| {
+            if call >= 1000 { counted(work) } else { work() }
+        };
+        if operation == "barrier" {
+            let started = other.start_in_place(&Collective::barrier(), ());
+            run(&mut || team.barrier())?;
+            started.wait()?;
+        } else {
+            let started = other.start_in_place(&Collective::allreduce(Op::Sum), vec![1.0f64]);
+            run(&mut || team.allreduce(black_box(&mut [1.0f64]), Op::Sum))?;
+            started.wait()?;
+        }
     }
     Ok(())
 }

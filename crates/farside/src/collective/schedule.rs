@@ -63,8 +63,6 @@ pub(super) enum Step {
     Send {
         rank: usize,
         from: Extent,
-        /// Whether it may be done before its bytes are read.
-        lend: bool,
     },
     Recv {
         rank: usize,
@@ -223,7 +221,7 @@ impl Builder {
         self.await_sends((self.sends.started() + 1).saturating_sub(IN_FLIGHT));
         self.sends.extents.push_back(from);
         self.schedule.peers.push(self.ranks[position]);
-        self.push(Step::Send { rank: self.ranks[position], from, lend: false });
+        self.push(Step::Send { rank: self.ranks[position], from });
     }
 
     /// Returns the count to give to [`Self::await_recvs`].

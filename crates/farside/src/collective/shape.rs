@@ -187,8 +187,6 @@ pub(super) struct Topology {
     pub hosts: Vec<Vec<usize>>,
     /// Each rank's host, and its place there.
     pub places: Vec<(usize, usize)>,
-    /// Whether messages between these hosts go over TCP within one machine, as between its containers.
-    pub is_looped: bool,
 }
 
 impl Topology {
@@ -202,7 +200,7 @@ impl Topology {
             places.push((host, hosts[host].len()));
             hosts[host].push(rank);
         }
-        Self { hosts, places, is_looped: false }
+        Self { hosts, places }
     }
 
     pub fn size(&self) -> usize {

@@ -93,10 +93,6 @@ pub(super) const SMALL_ALLTOALL: usize = 256;
 pub(super) const PIECE: usize = 256 * KIB;
 /// How many pieces are under way while one is reduced.
 pub(super) const PIECES_AHEAD: usize = 2;
-/// From this block, a call over TCP within one machine lends the pages of its sends.
-pub(super) const LENDING: usize = 512 * KIB;
-/// Its shorter sends are copied all the same.
-pub(super) const SHORTEST_LENT: usize = 128 * KIB;
 /// The most sends, and the most receives, that a schedule has in flight.
 pub(super) const IN_FLIGHT: usize = 32;
 
@@ -142,7 +138,7 @@ pub(super) const NEXT_ADDRESS: Duration = Duration::from_secs(1);
 pub(super) const FORMER_TEAMS: usize = 64;
 
 /// What two builds must share for their schedules to fit together.
-pub(super) const FINGERPRINT: [usize; 26] = [
+pub(super) const FINGERPRINT: [usize; 25] = [
     BRIEF,
     SHORTEST_FOLDED,
     LONGEST_FOLDED,
@@ -168,7 +164,6 @@ pub(super) const FINGERPRINT: [usize; 26] = [
     SMALL_ALLTOALL,
     PIECE,
     PIECES_AHEAD,
-    LENDING,
 ];
 
 const _: () = assert!(2 * ROUNDS_AHEAD + 2 <= BODIES as usize && BODIES <= HEADS);

@@ -35,8 +35,6 @@ pub(super) enum Job {
 pub(super) enum Payload {
     /// Part of the operation's buffer.
     Local(Span<'static>),
-    /// The same, where a stream may go on reading it after the operation is done.
-    Lent(Span<'static>),
     Word([u8; 8]),
     Offer(Offer),
     Bytes(Vec<u8>),
@@ -65,11 +63,6 @@ impl Job {
 
     pub(super) fn local(header: Header, data: Span<'static>) -> Self {
         Self::Frame(header.carrying(data.len()), Payload::Local(data), None)
-    }
-
-    pub(super) fn message(header: Header, data: Span<'static>, is_lent: bool) -> Self {
-        let payload = if is_lent { Payload::Lent(data) } else { Payload::Local(data) };
-        Self::Frame(header.carrying(data.len()), payload, None)
     }
 }
 
@@ -294,7 +287,6 @@ impl Peer {
                 };
                 let done = match payload {
                     Payload::Local(span) => send(*header, *span),
-                    Payload::Lent(span) => link.lend(fabric, *header, *span, sent, &mut self.tally),
                     Payload::Word(word) => send(*header, Span::of(word)),
                     Payload::Offer(offer) => send(*header, Span::of(offer.as_bytes())),
                     Payload::Bytes(bytes) => send(*header, Span::of(bytes)),

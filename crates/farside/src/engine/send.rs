@@ -22,14 +22,12 @@ pub(super) struct Held {
     /// An active message's header.
     active: Option<Vec<u8>>,
     data: Span<'static>,
-    is_lent: bool,
 }
 
 /// A message that has been announced.
 pub(super) struct Offered {
     pub(super) operation: OperationId,
     data: Span<'static>,
-    is_lent: bool,
 }
 
 impl Engine {
@@ -59,24 +57,7 @@ impl Engine {
         if self.send_at_once(id, Header::new(Kind::Eager, [tag, space.into(), 0]), data) {
             return self.end_operation(id).map(|()| None);
         }
-        self.hold(
-            id,
-            Held { operation: OperationId::NONE, tag, space, active: None, data, is_lent: false },
-        )
-    }
-
-    /// As [`Self::send`], but the receiver may see what is written to `data` after the send is done.
-    pub(crate) fn lend(
-        &mut self,
-        id: PeerId,
-        space: u32,
-        tag: u64,
-        data: Span<'static>,
-    ) -> Started {
-        self.hold(
-            id,
-            Held { operation: OperationId::NONE, tag, space, active: None, data, is_lent: true },
-        )
+        self.hold(id, Held { operation: OperationId::NONE, tag, space, active: None, data })
     }
 
     pub(crate) fn send_active(
@@ -109,7 +90,6 @@ impl Engine {
                 space: 0,
                 active: Some(header.to_vec()),
                 data,
-                is_lent: false,
             },
         )
     }
@@ -167,17 +147,16 @@ impl Engine {
                 peer.credit.spend(cost(len));
                 let header = Header::new(Kind::Eager, fields(prefix.len())).flagged(flags);
                 let job = match prefix {
-                    [] => Job::message(header, message.data, message.is_lent),
+                    [] => Job::local(header, message.data),
                     _ => Job::bytes(header, [prefix, &message.data.to_vec()].concat()),
                 };
                 Work { operation: message.operation, job }
             } else if matches!(short, None | Some(Short::Announce))
                 && peer.offers.len() < MOST_OFFERS
             {
-                let Held { data, is_lent, .. } = message;
+                let Held { data, .. } = message;
                 let number =
-                    peer.offers.insert(Offered { operation: message.operation, data, is_lent })
-                        as u32;
+                    peer.offers.insert(Offered { operation: message.operation, data }) as u32;
                 operation.extra().offer = Some(number);
                 let exposed = if let Link::Verbs(link) = &peer.link {
                     link.expose(message.data)
@@ -203,7 +182,7 @@ impl Engine {
 
     pub(super) fn on_accept(&mut self, id: PeerId, header: Header) -> Result<()> {
         let offered = self.peers[id.index()].offers.try_remove(header.a as u32 as usize);
-        let Offered { operation, data, is_lent } =
+        let Offered { operation, data } =
             offered.ok_or_else(|| violation("it accepted a message that was not offered"))?;
         let stop = self.operations.pending(operation).and_then(|operation| {
             operation.extra().offer = None;
@@ -214,11 +193,9 @@ impl Engine {
                 .operations
                 .fail(operation, stop.unwrap_or_else(|| refusal.to_error(header.c, &[]))),
             None if header.b == 0 => self.operations.finish_part(operation),
-            None if header.b == data.len() as u64 => self.reply_for(
-                id,
-                operation,
-                Job::message(Header::with(Kind::Data, 0), data, is_lent),
-            ),
+            None if header.b == data.len() as u64 => {
+                self.reply_for(id, operation, Job::local(Header::with(Kind::Data, 0), data))
+            }
             None => return Err(violation("it accepted part of a message")),
         }
         Ok(())

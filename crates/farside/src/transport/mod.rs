@@ -4,7 +4,6 @@
 //! payload of up to [`WHOLE`](crate::protocol::frame::WHOLE) bytes. No call on a link blocks.
 
 mod kind;
-mod pipe;
 pub(crate) mod shm;
 pub(crate) mod tcp;
 pub(crate) mod verbs;
@@ -95,21 +94,6 @@ impl Link {
             Self::Tcp(link) => link.send(header, payload, sent, tally),
             Self::Verbs(link) => Ok(link.send(fabric, header, payload, sent)),
             Self::Down => Ok(false),
-        }
-    }
-
-    /// As [`Self::send`], but a stream's peer may read the payload itself, at any later time.
-    pub(crate) fn lend(
-        &mut self,
-        fabric: &mut Fabric,
-        header: Header,
-        payload: Span<'_>,
-        sent: &mut Sent,
-        tally: &mut Tally,
-    ) -> Result<bool> {
-        match self {
-            Self::Tcp(link) => link.lend(header, payload, sent, tally),
-            _ => self.send(fabric, header, payload, sent, tally),
         }
     }
 

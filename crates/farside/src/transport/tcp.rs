@@ -1,14 +1,10 @@
 //! Frames over a TCP stream. Small ones gather, and long payloads pass no buffer of ours.
 
-use std::io::ErrorKind::WouldBlock;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use rustix::io::ioctl_fionbio;
-use rustix::net::SendFlags;
 use zerocopy::IntoBytes;
 
-use super::pipe::Pipe;
 use super::{Piece, Sent, Tally, hung_up, receive_now, retry, send_now};
 use crate::Result;
 use crate::memory::shared::{Span, SpanMut};
@@ -41,9 +37,6 @@ pub(crate) struct TcpLink {
     start: usize,
     end: usize,
     used: bool,
-    /// It holds the next bytes of a lent payload, or none.
-    pipe: Option<Pipe>,
-    may_lend: bool,
 }
 
 impl TcpLink {
@@ -58,8 +51,6 @@ impl TcpLink {
             start: 0,
             end: 0,
             used: false,
-            pipe: None,
-            may_lend: true,
         }
     }
 
@@ -106,46 +97,6 @@ impl TcpLink {
         let done = done + self.write(payload.skip(done), tally)?;
         *sent = Some(done);
         Ok(done == payload.len())
-    }
-
-    /// As [`Self::send`], but the kernel may keep the payload's pages in place of a copy, until the
-    /// peer has read them.
-    pub(crate) fn lend(
-        &mut self,
-        header: Header,
-        payload: Span<'_>,
-        sent: &mut Sent,
-        tally: &mut Tally,
-    ) -> Result<bool> {
-        if sent.is_none() {
-            if self.pipe.is_none() && self.may_lend {
-                let is_nonblocking = |_: &Pipe| ioctl_fionbio(&self.socket, true).is_ok();
-                self.pipe = Pipe::new().filter(is_nonblocking);
-            }
-            if self.pipe.is_some() && self.flush(tally)? {
-                let words = header.to_words();
-                let flags = SendFlags::NOSIGNAL | SendFlags::MORE;
-                // A failure comes again with the next write.
-                let taken = rustix::net::send(&self.socket, words.as_bytes(), flags).unwrap_or(0);
-                self.output.extend_from_slice(&words.as_bytes()[taken..]);
-                *sent = Some(0);
-            }
-        }
-        while let (Some(done), Some(pipe), []) = (sent.as_mut(), &mut self.pipe, &self.output[..]) {
-            if *done == payload.len() {
-                return Ok(true);
-            }
-            let taken = pipe.load(payload.skip(*done)).then(|| pipe.unload(self.socket.as_fd()));
-            match taken {
-                Some(Ok(taken @ 1..)) => {
-                    (*done, tally.posts) = (*done + taken, tally.posts + 1);
-                }
-                Some(Err(cause)) if cause.kind() == WouldBlock => return Ok(false),
-                // A copy works in any sandbox, or else tells what is wrong with the socket.
-                _ => (self.pipe, self.may_lend) = (None, false),
-            }
-        }
-        self.send(header, payload, sent, tally)
     }
 
     /// Ends an operation. The first after a wait or a pause is written at once, and its followers
@@ -245,7 +196,6 @@ impl TcpLink {
 
     /// Called at each heartbeat. A stream that has gone idle gives its buffers back.
     pub(crate) fn tidy(&mut self) {
-        self.pipe.take_if(Pipe::has_idled);
         if !std::mem::take(&mut self.used) && self.start == self.end && self.output.is_empty() {
             (self.input, self.output, self.start, self.end) = (Vec::new(), Vec::new(), 0, 0);
         }

@@ -10,7 +10,6 @@ mod job;
 mod joining;
 mod lab;
 mod launchers;
-mod lending;
 mod namespaces;
 mod numbers;
 mod open_mpi;

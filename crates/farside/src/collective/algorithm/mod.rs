@@ -4,7 +4,6 @@ mod alltoall;
 mod choice;
 mod gather;
 mod leaders;
-mod lending;
 mod reduce;
 mod slots;
 mod spread;
@@ -32,7 +31,7 @@ pub(super) fn compile(
     b.streaming = cpu::streams_well()
         && output.len.saturating_mul(topology.neighbours(rank).len()) > STREAMING;
     let forced = forced.get(shape.kind);
-    // Only its two ends know the size of an alltoallv block, so ranks could not agree on rounds or on lending.
+    // Only its two ends know the size of an alltoallv block, so ranks could not agree on rounds.
     let private_counts = shape.counts.as_ref().is_some_and(|counts| counts.received.is_some());
     let is_message = size == 2 && shape.kind == Kind::Broadcast && shape.len >= PAIR_MESSAGE;
     let slots = forced.is_none() && shape.unit <= LARGEST_ELEMENT && !private_counts && !is_message;
@@ -45,9 +44,6 @@ pub(super) fn compile(
         by_slots(&mut b, shape, input, output);
     } else if !(slots && leaders::compile(&mut b, shape, topology, input, output)) {
         by_messages(&mut b, shape, forced, input, output);
-        if !private_counts && lending::suits(shape, topology) {
-            lending::lend(&mut b);
-        }
     }
     if shape.average {
         b.divide(output);

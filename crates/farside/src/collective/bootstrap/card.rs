@@ -26,7 +26,6 @@ pub(super) struct Card {
     /// found out by trying.
     pub network: u64,
     pub allows_shm: bool,
-    has_adapter: bool,
     cpus: Vec<usize>,
     /// Best first.
     addresses: Vec<IpAddr>,
@@ -59,8 +58,6 @@ impl Card {
             kernel,
             network: hash((kernel, namespace, all)),
             allows_shm: config.transports.contains(&Transport::Shm),
-            has_adapter: config.transports.contains(&Transport::Verbs)
-                && !farside_verbs::devices().is_empty(),
             cpus: (0..CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).collect(),
             addresses,
             trusted: proven.is_some() || !config.interfaces.is_empty(),
@@ -75,7 +72,6 @@ impl Card {
             self.kernel,
             self.network,
             self.allows_shm.into(),
-            self.has_adapter.into(),
             self.trusted.into(),
         ];
         let mut mask = vec![0u8; self.cpus.last().map_or(0, |last| last / 8 + 1)];
@@ -123,18 +119,11 @@ impl Card {
             kernel: r.number()?,
             network: r.number()?,
             allows_shm: r.number()? != 0,
-            has_adapter: r.number()? != 0,
             trusted: r.number()? != 0,
             algorithms: r.bytes()?.to_vec(),
             cpus: set(r.bytes()?),
             addresses: r.list(|r| str::from_utf8(r.bytes()?).ok()?.parse().ok())?,
         })
-    }
-
-    /// Whether all ranks are under one kernel, and have no adapter to talk through.
-    pub fn is_looped(&self, all: &[Self]) -> bool {
-        let is_known = self.kernel != hash(None::<Vec<u8>>);
-        is_known && all.iter().all(|card| card.kernel == self.kernel && !card.has_adapter)
     }
 
     /// Whether the ranks under this one's kernel outnumber the CPUs that they may use between them.

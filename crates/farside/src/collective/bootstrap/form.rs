@@ -97,13 +97,12 @@ pub(in crate::collective) fn whole_job(
     let places = places.collect::<Result<_>>()?;
 
     let mut seen = std::collections::HashMap::new();
-    let mut hosts = Topology::new(cards.iter().enumerate().map(|(rank, card)| {
+    let hosts = Topology::new(cards.iter().enumerate().map(|(rank, card)| {
         let label = (card.network, (!card.allows_shm).then_some(rank));
         let earlier: &mut usize = seen.entry(label).or_default();
         *earlier += 1;
         (label, (*earlier - 1) / MOST_MEMBERS)
     }));
-    hosts.is_looped = own.is_looped(&cards);
     let (job, crowded) = (cards[0].nonce, own.is_crowded(&cards));
     let mesh = Mesh::new(worker, listener, job, rank, Directory::new(rank, cards, places))?;
     form(mesh, Ledger::new(job, rank, (0..size).collect()), &hosts, crowded, exchange)
@@ -123,8 +122,7 @@ pub(in crate::collective) fn split(team: &Team, color: u32, key: i64) -> Result<
     let id = mix(mix(facts.ledger.id, choices[0][2] as u64), color.into());
     let ledger =
         Ledger::new(id, rank, ranks.iter().map(|rank| facts.ledger.members[*rank]).collect());
-    let mut hosts = Topology::new(ranks.iter().map(|rank| facts.topology.places[*rank].0));
-    hosts.is_looped = facts.topology.is_looped;
+    let hosts = Topology::new(ranks.iter().map(|rank| facts.topology.places[*rank].0));
     let exchange = &mut |own: &[u8]| {
         let mut all = team.allgather_bytes(own, Purpose::Split)?;
         Ok(ranks.iter().map(|rank| std::mem::take(&mut all[*rank])).collect())
@@ -183,10 +181,9 @@ fn form(
     let shares = |other: usize| {
         if other == rank { mapping.is_some() } else { mapped[other].starts_with(&[1]) }
     };
-    let mut topology = Topology::new(
+    let topology = Topology::new(
         (0..hosts.size()).map(|other| (hosts.places[other].0, (!shares(other)).then_some(other))),
     );
-    topology.is_looped = hosts.is_looped;
 
     let (me, members) = (topology.places[rank].1, topology.neighbours(rank).len());
     // SAFETY: the memory is writable, starts a page, stays mapped for as long as its handle lives,

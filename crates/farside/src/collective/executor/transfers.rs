@@ -115,11 +115,8 @@ impl Transfers {
         let id =
             |rank: usize| self.endpoints[rank].as_ref().expect("peers are connected first").0.id;
         let (direction, rank, len, started) = match step {
-            Step::Send { rank, from, lend } => {
-                let started = match lend {
-                    true => engine.lend(id(rank), DATA_SPACE, task.digest, memory.source(from)),
-                    false => engine.send(id(rank), DATA_SPACE, task.digest, memory.source(from)),
-                };
+            Step::Send { rank, from } => {
+                let started = engine.send(id(rank), DATA_SPACE, task.digest, memory.source(from));
                 (Direction::Out, rank, from.len, started)
             }
             Step::Recv { rank, to } => {

@@ -1,7 +1,7 @@
 //! Runs all ranks' schedules in one thread, under the least that the executor promises.
 //!
-//! A send's bytes are read only when it is received, and it is not done until then unless it lends
-//! them. Ranks take turns in a seeded order. An element is a `u32`, and reducing adds.
+//! A send's bytes are read only when it is received, and it is not done until then.
+//! Ranks take turns in a seeded order. An element is a `u32`, and reducing adds.
 
 mod tests;
 
@@ -90,13 +90,13 @@ impl Simulator<'_> {
         let neighbours = self.topology.neighbours(me);
         let own = &mut self.ranks[me];
         match step {
-            Step::Send { rank, from, lend } => {
+            Step::Send { rank, from } => {
                 self.wires.entry((me, rank)).or_default().0.push_back((
                     own.sends.len(),
                     from,
                     own.depth,
                 ));
-                own.sends.push(lend.then_some(own.depth));
+                own.sends.push(None);
                 own.bytes_sent += from.len;
                 self.deliver(me, rank);
             }
@@ -178,8 +178,6 @@ impl Simulator<'_> {
         if sends.is_empty() && recvs.is_empty() {
             self.wires.remove(&(sender, receiver));
         }
-        let Rank { next, schedule, .. } = &self.ranks[sender];
-        assert!(*next < schedule.steps.len(), "rank {sender} ended while its bytes were lent");
         let data = self.memory(sender, from).to_vec();
         self.memory(receiver, to).copy_from_slice(&data);
         self.ranks[sender].sends[send] = Some(depth);

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::{Rank, UNIT, run};
 use crate::collective::algorithm::{Algorithm, Forced, compile};
-use crate::collective::schedule::Step;
 use crate::collective::shape::{Counts, Kind, Shape, Topology};
 use crate::collective::tuning::{IN_FLIGHT, MOST_MEMBERS};
 
@@ -174,22 +173,6 @@ fn long_data_is_pipelined_through_reused_slots_and_staging() {
             let case = Case { root, ..Case::new(kind, algorithm, count) };
             case.check(&one_host);
             Case { in_place: true, ..case }.check(if size > 3 { &mixed } else { &one_host });
-        }
-    }
-}
-
-#[test]
-fn lent_bytes_stay_unchanged_until_they_are_read() {
-    for (size, kind) in [2, 3, 4].into_iter().flat_map(|size| Kind::ALL.map(|kind| (size, kind))) {
-        let looped = Topology { is_looped: true, ..Topology::new(0..size) };
-        let root = if kind.has_root() { 1 } else { 0 };
-        let cases = algorithms(kind).map(|it| Case { root, ..Case::new(kind, it, 140_009) });
-        for case in cases.flat_map(forms) {
-            let ranks = case.check(&looped);
-            let mut steps = ranks.iter().flat_map(|rank| &rank.schedule.steps);
-            let lends = steps.any(|step| matches!(step, Step::Send { lend: true, .. }));
-            let is_plain = case.algorithm.is_none() && !case.varied && !case.in_place;
-            assert!(!is_plain || lends == (kind != Kind::Barrier), "{case:?} on {size}");
         }
     }
 }
