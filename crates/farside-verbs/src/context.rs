@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use crate::fork::Creator;
+use crate::queue_pair::InlineLimits;
 use crate::sys::{self, Handle, Verbs};
 use crate::{Atomicity, Device, Error, ErrorKind, Guid, Result, wait};
 
@@ -18,6 +19,7 @@ struct Inner {
     opened: Opened,
     device: Device,
     attributes: DeviceAttributes,
+    inline_limits: InlineLimits,
 }
 
 struct Opened {
@@ -70,6 +72,7 @@ pub struct DeviceAttributes {
     pub max_qp_init_rd_atom: u32,
     /// Whether it has atomic operations, and what they exclude.
     pub atomicity: Atomicity,
+    capabilities: u32,
 }
 
 impl Context {
@@ -90,7 +93,8 @@ impl Context {
         sys::check(unsafe { (verbs.ibv_query_device)(opened.raw.as_ptr(), &raw mut raw) })
             .map_err(|errno| Error::os(format_args!("query {}", device.name()), errno))?;
         let attributes = DeviceAttributes::from_raw(&raw);
-        let context = Self(Arc::new(Inner { opened, device, attributes }));
+        let inline_limits = InlineLimits::default();
+        let context = Self(Arc::new(Inner { opened, device, attributes, inline_limits }));
         wait::make_nonblocking(context.as_fd())?;
         Ok(context)
     }
@@ -116,6 +120,10 @@ impl Context {
 
     pub(crate) fn raw(&self) -> *mut sys::ibv_context {
         self.0.opened.raw.as_ptr()
+    }
+
+    pub(crate) fn inline_limits(&self) -> &InlineLimits {
+        &self.0.inline_limits
     }
 
     pub(crate) fn creator(&self) -> Creator {
@@ -173,12 +181,19 @@ impl DeviceAttributes {
             max_qp_rd_atom: raw.max_qp_rd_atom.cast_unsigned(),
             max_qp_init_rd_atom: raw.max_qp_init_rd_atom.cast_unsigned(),
             atomicity: Atomicity::from_code(raw.atomic_cap),
+            capabilities: raw.device_cap_flags,
         }
     }
 
     /// Whether it has fetch-and-add and compare-and-swap.
     pub fn has_atomics(&self) -> bool {
         self.atomicity != Atomicity::NONE
+    }
+
+    /// Whether it has type 2 [memory windows](crate::raw::Window).
+    pub fn has_windows(&self) -> bool {
+        let types = sys::IBV_DEVICE_MEM_WINDOW_TYPE_2A | sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B;
+        self.capabilities & types != 0
     }
 }
 

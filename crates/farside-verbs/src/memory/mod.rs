@@ -22,6 +22,8 @@ bitflags::bitflags! {
         const REMOTE_READ = sys::IBV_ACCESS_REMOTE_READ;
         /// Peers may use atomics on it.
         const REMOTE_ATOMIC = sys::IBV_ACCESS_REMOTE_ATOMIC;
+        /// [Windows](crate::raw::Window) may be bound to it. A device without windows ignores this.
+        const WINDOW_BIND = sys::IBV_ACCESS_MW_BIND;
         /// Writes may land out of order, which is faster on some hosts. A completion still means
         /// that the data is there. Devices may ignore this.
         const RELAXED_ORDERING = sys::IBV_ACCESS_RELAXED_ORDERING;

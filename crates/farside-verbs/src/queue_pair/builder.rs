@@ -1,7 +1,8 @@
 //! Creates queue pairs.
 
+use std::collections::HashMap;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::{Capacities, Inner, QueuePair};
 use crate::sys::{self, Handle};
@@ -18,6 +19,11 @@ pub struct QueuePairBuilder {
     wanted: Capacities,
     port: u8,
 }
+
+/// The inline limits that have been found on a device, by the sends and pieces of the queue pair.
+pub(crate) type InlineLimits = Mutex<HashMap<(u32, u32), u32>>;
+
+type Created = (Handle<sys::ibv_qp>, sys::ibv_qp_cap);
 
 impl ProtectionDomain {
     /// Starts a queue pair whose work completes on `completions`.
@@ -64,7 +70,7 @@ impl QueuePairBuilder {
         self
     }
 
-    /// The inline size to try for; a device that allows less gets less. The default is 64 bytes.
+    /// The inline size to try for; a device that allows less gives all it can. The default is 64 bytes.
     pub fn inline(mut self, bytes: u32) -> Self {
         self.wanted.inline = bytes;
         self
@@ -133,46 +139,70 @@ impl QueuePairBuilder {
         Ok(())
     }
 
-    /// No attribute tells the inline limit, so smaller sizes are tried until one is accepted.
-    fn create(&self) -> Result<(Handle<sys::ibv_qp>, sys::ibv_qp_cap)> {
+    fn create(&self) -> Result<Created> {
         let context = self.domain.context();
-        let own_receives = self.shared.is_none();
-        let mut inline = self.wanted.inline;
-        loop {
-            let mut request = sys::ibv_qp_init_attr {
-                send_cq: self.send_queue.raw(),
-                recv_cq: self.receive_queue.raw(),
-                srq: self.shared.as_ref().map_or(ptr::null_mut(), |shared| shared.raw()),
-                cap: sys::ibv_qp_cap {
-                    max_send_wr: self.wanted.sends,
-                    max_recv_wr: if own_receives { self.wanted.receives } else { 0 },
-                    max_send_sge: self.wanted.send_pieces,
-                    max_recv_sge: own_receives.into(),
-                    max_inline_data: inline,
-                },
-                qp_type: sys::IBV_QPT_RC,
-                ..Default::default()
-            };
-            // SAFETY: the domain and queues are alive and of one context, and `request` is writable.
-            let made =
-                unsafe { (context.verbs().ibv_create_qp)(self.domain.raw(), &raw mut request) };
-            match sys::created(made) {
-                Ok(raw) => return Ok((raw, request.cap)),
-                Err(libc::EINVAL | libc::ENOMEM) if inline > 0 => inline = smaller_inline(inline),
-                Err(errno) => {
-                    let attempt =
-                        format_args!("create a queue pair of {} sends", self.wanted.sends);
-                    return Err(context.error(attempt, errno));
-                }
+        let limits = || context.inline_limits().lock().unwrap_or_else(PoisonError::into_inner);
+        let shape = (self.wanted.sends, self.wanted.send_pieces);
+        let inline = self.wanted.inline.min(limits().get(&shape).copied().unwrap_or(u32::MAX));
+        let made = match self.create_with(inline) {
+            Err(errno @ (libc::EINVAL | libc::ENOMEM)) if inline > 0 => {
+                self.inline_limit(inline, errno).and_then(|(limit, errno)| {
+                    // A lack of memory may pass.
+                    if errno == libc::EINVAL {
+                        limits().insert(shape, limit);
+                    }
+                    self.create_with(limit)
+                })
+            }
+            made => made,
+        };
+        made.map_err(|errno| {
+            context.error(format_args!("create a queue pair of {} sends", self.wanted.sends), errno)
+        })
+    }
+
+    /// No attribute tells the inline limit, so it is found by bisection. It comes with the reason
+    /// why one byte more is refused.
+    #[cold]
+    fn inline_limit(&self, mut refused: u32, mut reason: i32) -> Result<(u32, i32), i32> {
+        let destroy = self.domain.context().verbs().ibv_destroy_qp;
+        let try_size = |inline| {
+            let (raw, _) = self.create_with(inline)?;
+            // SAFETY: the queue pair was just created, and nothing else knows of it.
+            sys::check(unsafe { destroy(raw.as_ptr()) })
+        };
+        let mut accepted = 0;
+        try_size(accepted)?;
+        while refused - accepted > 1 {
+            let middle = accepted.midpoint(refused);
+            match try_size(middle) {
+                Ok(()) => accepted = middle,
+                Err(errno @ (libc::EINVAL | libc::ENOMEM)) => (refused, reason) = (middle, errno),
+                Err(errno) => return Err(errno),
             }
         }
+        Ok((accepted, reason))
     }
-}
 
-/// Halves down to 256, then steps by 16 so as to land near the small limits that devices have.
-fn smaller_inline(refused: u32) -> u32 {
-    match refused {
-        257.. => refused.div_ceil(2).next_power_of_two(),
-        _ => (refused - 1) / 16 * 16,
+    fn create_with(&self, inline: u32) -> Result<Created, i32> {
+        let own_receives = self.shared.is_none();
+        let mut request = sys::ibv_qp_init_attr {
+            send_cq: self.send_queue.raw(),
+            recv_cq: self.receive_queue.raw(),
+            srq: self.shared.as_ref().map_or(ptr::null_mut(), |shared| shared.raw()),
+            cap: sys::ibv_qp_cap {
+                max_send_wr: self.wanted.sends,
+                max_recv_wr: if own_receives { self.wanted.receives } else { 0 },
+                max_send_sge: self.wanted.send_pieces,
+                max_recv_sge: own_receives.into(),
+                max_inline_data: inline,
+            },
+            qp_type: sys::IBV_QPT_RC,
+            ..Default::default()
+        };
+        let create = self.domain.context().verbs().ibv_create_qp;
+        // SAFETY: the domain and queues are alive and of one context, and `request` is writable.
+        let raw = sys::created(unsafe { create(self.domain.raw(), &raw mut request) })?;
+        Ok((raw, request.cap))
     }
 }

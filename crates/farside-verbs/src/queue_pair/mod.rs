@@ -6,6 +6,7 @@ mod connect;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Weak};
 
+pub(crate) use builder::InlineLimits;
 pub use builder::QueuePairBuilder;
 
 use crate::raw::{PostError, ReceiveChain, SendChain};

@@ -68,7 +68,8 @@ pub(super) struct List<R, const PIECES: usize> {
     len: usize,
 }
 
-// SAFETY: the list owns its slots, whose pointers lead only into the list itself.
+// SAFETY: the list owns its slots, whose pointers lead into the list itself, or to objects of
+// libibverbs, which ties none to a thread.
 unsafe impl<R, const PIECES: usize> Send for List<R, PIECES> {}
 // SAFETY: `&List` reads only the two counts.
 unsafe impl<R, const PIECES: usize> Sync for List<R, PIECES> {}

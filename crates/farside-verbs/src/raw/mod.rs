@@ -12,6 +12,9 @@
 //! - Each other piece lies in memory that the caller may lend. Until the request or a later one of
 //!   its queue has completed, or its queue has been destroyed, no `&mut` covers a piece that the
 //!   device reads and no reference covers a piece that it writes.
+//! - The [`Window`] and the [`Registration`] of a bind are alive during the call. While the window
+//!   is bound, no reference covers a range that it lets the peer change, and no `&mut` one that it
+//!   lets the peer read.
 //! - No [`Buffer`](crate::Buffer) is ever posted to a queue that completes on the same completion
 //!   queue, since the ids of the two ways would mix.
 //!
@@ -27,12 +30,14 @@ mod list;
 mod receive_chain;
 mod registration;
 mod send_chain;
+mod window;
 
 pub use completion::WorkCompletion;
 pub use list::PostError;
 pub use receive_chain::ReceiveChain;
 pub use registration::Registration;
 pub use send_chain::{SendChain, SendFlags};
+pub use window::Window;
 
 /// A range of local registered memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -66,24 +66,34 @@ impl ProtectionDomain {
         if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
             access |= Access::LOCAL_WRITE;
         }
+        if !context.attributes().has_windows() {
+            access -= Access::WINDOW_BIND;
+        }
         // Unnamed bits could change what addresses mean, or turn off pinning.
         let access = access & Access::all();
+        let strict = access - Access::RELAXED_ORDERING;
         let made = match verbs.ibv_reg_mr_iova2 {
-            // SAFETY: the domain is alive, and the caller answers for the memory.
-            Some(register) => unsafe {
-                register(self.raw(), start.cast(), len, address, access.bits())
-            },
-            None if address == start.addr() as u64 => {
-                let access = access - Access::RELAXED_ORDERING;
-                // SAFETY: as above.
-                unsafe { (verbs.ibv_reg_mr)(self.raw(), start.cast(), len, access.bits()) }
+            Some(register) => {
+                // SAFETY: the domain is alive, and the caller answers for the memory.
+                let attempt = |access: Access| unsafe {
+                    sys::created(register(self.raw(), start.cast(), len, address, access.bits()))
+                };
+                match attempt(access) {
+                    // Drivers should ignore the flag if they do not know it, but not all do.
+                    Err(libc::EINVAL | libc::EOPNOTSUPP) if access != strict => attempt(strict),
+                    made => made,
+                }
             }
+            // SAFETY: as above.
+            None if address == start.addr() as u64 => sys::created(unsafe {
+                (verbs.ibv_reg_mr)(self.raw(), start.cast(), len, strict.bits())
+            }),
             None => {
                 let reason = "this libibverbs cannot choose the address (update rdma-core)";
                 return refuse(ErrorKind::Unsupported, &reason);
             }
         };
-        let raw = sys::created(made).map_err(|errno| failure(context.name(), len as u64, errno))?;
+        let raw = made.map_err(|errno| failure(context.name(), len as u64, errno))?;
         // SAFETY: the registration was just made.
         let (local_key, remote_key) = unsafe { ((*raw.as_ptr()).lkey, (*raw.as_ptr()).rkey) };
         Ok(Registration { raw: Some(raw), address, local_key, remote_key, domain: self.clone() })
@@ -118,6 +128,11 @@ impl Registration {
     /// the memory, which must then never be used again.
     pub fn deregister(mut self) -> Result<()> {
         self.release()
+    }
+
+    #[inline]
+    pub(super) fn raw(&self) -> *mut sys::ibv_mr {
+        self.raw.as_ref().expect("a registration lives until it is consumed").as_ptr()
     }
 
     fn release(&mut self) -> Result<()> {

@@ -1,8 +1,8 @@
-//! Sends, writes, reads and atomics to post in one call.
+//! Sends, writes, reads, atomics and changes of windows to post in one call.
 
-use super::Piece;
 use super::list::{List, chain_methods};
-use crate::{RemoteAddress, sys};
+use super::{Piece, Registration, Window};
+use crate::{Access, RemoteAddress, sys};
 
 bitflags::bitflags! {
     /// Options of one request.
@@ -99,6 +99,45 @@ impl SendChain {
     ) {
         self.push(sys::IBV_WR_ATOMIC_CMP_AND_SWP, id, result, flags).wr.atomic =
             atomic(word, expected, new);
+    }
+
+    /// Adds the binding of `window` to `len` bytes of `registration` from `address`, and returns the
+    /// key under which this queue pair's peer can then use them as `access` says. The peer may have
+    /// the key from a later request of this queue pair.
+    ///
+    /// The registration needs [`Access::WINDOW_BIND`], and [`Access::LOCAL_WRITE`] if the peer may
+    /// change it. The window must be new or invalidated by then. Post the chain once, and before
+    /// adding another bind of this window to any chain.
+    #[inline]
+    #[expect(clippy::too_many_arguments)]
+    pub fn bind(
+        &mut self,
+        id: u64,
+        window: &mut Window,
+        registration: &Registration,
+        address: u64,
+        len: u64,
+        access: Access,
+        flags: SendFlags,
+    ) -> u32 {
+        let rights = access & (Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+        let request = self.push(sys::IBV_WR_BIND_MW, id, Piece::default(), flags);
+        (request.mw, request.mw_rkey) = window.next_bind();
+        request.bind_info = sys::ibv_mw_bind_info {
+            mr: registration.raw(),
+            addr: address,
+            length: len,
+            mw_access_flags: rights.bits(),
+        };
+        request.mw_rkey
+    }
+
+    /// Adds the end of the binding that has this key. It must go to the queue pair that made the
+    /// binding. Once it has completed, the key reaches nothing.
+    #[inline]
+    pub fn invalidate(&mut self, id: u64, rkey: u32, flags: SendFlags) {
+        // In C the immediate shares its place with `invalidate_rkey`.
+        self.push(sys::IBV_WR_LOCAL_INV, id, Piece::default(), flags).imm_data = rkey;
     }
 
     /// Gives the last send or write a second piece, such as a payload after its header. The queue

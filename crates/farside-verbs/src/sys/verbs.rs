@@ -7,6 +7,8 @@ pub type PollCq = unsafe extern "C" fn(*mut ibv_cq, i32, *mut ibv_wc) -> i32;
 pub type NotifyCq = unsafe extern "C" fn(*mut ibv_cq, i32) -> i32;
 pub type Post<Queue, Request> =
     unsafe extern "C" fn(*mut Queue, *mut Request, *mut *mut Request) -> i32;
+pub type AllocMw = unsafe extern "C" fn(*mut ibv_pd, u32) -> *mut ibv_mw;
+pub type DeallocMw = unsafe extern "C" fn(*mut ibv_mw) -> i32;
 pub type QueryPort = unsafe extern "C" fn(*mut ibv_context, u8, *mut ibv_port_attr, usize) -> i32;
 
 #[repr(C, align(8))]
@@ -48,7 +50,11 @@ structures! {
         ibdev_path: [u8; 256],
     }
     struct ibv_context_ops {
-        _before_poll: [usize; 11],
+        _before_windows: [usize; 7],
+        alloc_mw: Option<AllocMw>,
+        _bind_mw: usize,
+        dealloc_mw: Option<DeallocMw>,
+        _before_poll: usize,
         poll_cq: Option<PollCq>,
         req_notify_cq: Option<NotifyCq>,
         _before_srq: [usize; 7],
@@ -155,6 +161,17 @@ structures! {
         handle: u32,
         lkey: u32,
         rkey: u32,
+    }
+    struct ibv_mw [partial] {
+        context: *mut ibv_context,
+        pd: *mut ibv_pd,
+        rkey: u32,
+    }
+    struct ibv_mw_bind_info {
+        mr: *mut ibv_mr,
+        addr: u64,
+        length: u64,
+        mw_access_flags: u32,
     }
     struct ibv_comp_channel {
         context: *mut ibv_context,
@@ -276,7 +293,10 @@ structures! {
         send_flags: u32,
         imm_data: u32,
         wr: Target,
-        _other_kinds: [u64; 7],
+        _qp_type: u32,
+        mw as "bind_mw.mw": *mut ibv_mw,
+        mw_rkey as "bind_mw.rkey": u32,
+        bind_info as "bind_mw.bind_info": ibv_mw_bind_info,
     }
     struct ibv_recv_wr {
         wr_id: u64,

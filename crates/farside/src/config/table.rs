@@ -95,6 +95,13 @@ settings! {
     /// The InfiniBand partition key. By default the route's, or else the port's first.
     pkey: Option<u16> = "auto", value::PKEY;
 
+    /// How many queue pairs each rail has. Each is a flow of its own, which switches can spread
+    /// over equal paths. The greater of the two ends' values holds.
+    queue_pairs: u8 = "1", value::UP_TO_EIGHT;
+
+    /// About how long an adapter repeats a request before it gives up, and its rail counts as lost.
+    rdma_timeout: Duration = "8s", value::TIMEOUT;
+
     /// How long to try to reach a peer.
     connect_timeout: Duration = "30s", value::TIMEOUT;
 

@@ -103,6 +103,12 @@ pub(super) const SERVICE_LEVEL: Kind<Option<u8>> = Kind {
     show: BYTE.show,
 };
 
+pub(super) const UP_TO_EIGHT: Kind<u8> = Kind {
+    forms: "a number from 1 to 8",
+    parse: |text| integer(text).filter(|count| (1..=8).contains(count)),
+    show: u8::to_string,
+};
+
 pub(super) const PKEY: Kind<Option<u16>> = Kind {
     forms: "auto, or a key from 0x0001 to 0xffff other than 0x8000",
     // The top bit is the kind of membership, and partition 0 does not exist.

@@ -84,7 +84,9 @@ impl Station {
             is_armed: false,
         };
         (0..receive_count).try_for_each(|chunk| station.repost(chunk as Chunk))?;
-        let watched = station.descriptors().try_for_each(|fd| poller.add(fd, token, Interest::IN));
+        let interests = [Interest::IN, Interest::IN | Interest::ET, Interest::IN];
+        let watched =
+            station.descriptors().zip(interests).try_for_each(|(fd, on)| poller.add(fd, token, on));
         watched.inspect_err(|_| station.descriptors().for_each(|fd| poller.remove(fd)))?;
         Ok(station)
     }

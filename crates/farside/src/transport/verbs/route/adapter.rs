@@ -5,10 +5,9 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use farside_verbs::cm::{HandshakeNumber, HandshakeNumbers, Reservation};
 use farside_verbs::{self as verbs, Device, ProtectionDomain};
-use rustix::process::{Resource, getrlimit};
 
 use super::events::Events;
-use super::from_verbs;
+use super::{QueueSizes, from_verbs, locked_memory_limit};
 use crate::config::ReservedQpn;
 use crate::transport::verbs::station::LOCKED_BYTES;
 use crate::{Config, Error, ErrorKind, Result, Transport};
@@ -27,6 +26,8 @@ pub(crate) struct Adapter {
     pub(crate) device: verbs::Context,
     pub(crate) domain: ProtectionDomain,
     pub(crate) has_atomics: bool,
+    #[allow(dead_code)]
+    pub(crate) has_windows: bool,
     pub(super) events: Events,
     numbers: OnceLock<HandshakeNumbers>,
 }
@@ -116,7 +117,8 @@ impl Adapters {
             index: opened.len(),
             name: wanted.name().to_owned(),
             domain: device.protection_domain().map_err(from_verbs)?,
-            events: Events::new()?,
+            events: Events::new(&device.ports().map_err(from_verbs)?)?,
+            has_windows: device.attributes().has_windows(),
             has_atomics: device.attributes().has_atomics(),
             device,
             numbers: OnceLock::new(),
@@ -129,14 +131,19 @@ impl Adapters {
 }
 
 impl Adapter {
+    /// How large its queues and a worker's buffers on it may be.
+    #[allow(dead_code)]
+    pub(crate) fn sizes(&self) -> QueueSizes {
+        QueueSizes::new(self.device.attributes(), locked_memory_limit())
+    }
+
     /// Finds now what would otherwise fail at a connection's first use, when it cannot fall back.
     fn check_fit(&self) -> Result<()> {
         if self.device.attributes().max_srq == 0 {
             let text = format!("cannot use {}: it has no shared receive queues", self.name);
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
-        // A capability may lift the limit, so only trying tells.
-        if getrlimit(Resource::Memlock).current.is_some_and(|limit| limit <= LOCKED_BYTES as u64) {
+        if locked_memory_limit().is_some_and(|limit| limit <= LOCKED_BYTES) {
             // A worker also registers one word, which takes a page.
             let _locked = (
                 self.domain.buffer(LOCKED_BYTES).map_err(from_verbs)?,

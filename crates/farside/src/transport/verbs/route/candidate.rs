@@ -47,6 +47,7 @@ pub(super) struct Offer {
     /// The likeliest first.
     pub(super) candidates: Vec<Candidate>,
     pub(super) marks: Marks,
+    pub(super) queue_pairs: u8,
     /// Why devices and ports gave no candidate.
     pub(super) lacks: Vec<String>,
     pub(super) has_active_port: bool,
@@ -55,7 +56,7 @@ pub(super) struct Offer {
 impl Offer {
     /// Reads the ports and GID tables afresh, since they follow the host's addresses.
     pub(super) fn gather(adapters: &[Arc<Adapter>], config: &Config, tcp: Option<IpAddr>) -> Self {
-        let mut offer = Self::default();
+        let mut offer = Self { queue_pairs: config.queue_pairs, ..Self::default() };
         offer.marks.traffic_class = config.traffic_class;
         offer.marks.service_level = config.service_level;
         offer.marks.pkey = config.pkey;
@@ -153,7 +154,7 @@ impl Offer {
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
-        let mut out = vec![self.has_active_port.into()];
+        let mut out = vec![self.has_active_port.into(), self.queue_pairs];
         put_option(&mut out, self.marks.traffic_class.map(|class| [class]));
         put_option(&mut out, self.marks.service_level.map(|level| [level]));
         put_option(&mut out, self.marks.pkey.map(u16::to_le_bytes));
@@ -180,6 +181,7 @@ impl Offer {
     pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
         let mut from = Reader(bytes);
         let has_active_port = from.flag()?;
+        let queue_pairs = from.byte().filter(|&count| count <= 8)?;
         let marks = Marks {
             traffic_class: from.option()?.map(u8::from_le_bytes),
             service_level: from.option()?.map(u8::from_le_bytes),
@@ -203,7 +205,7 @@ impl Offer {
                 allowed: from.flag()?,
             });
         }
-        Some(Self { candidates, marks, lacks, has_active_port })
+        Some(Self { candidates, marks, queue_pairs, lacks, has_active_port })
     }
 }
 

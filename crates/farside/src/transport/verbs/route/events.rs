@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use farside_verbs::{AsyncEvent, EventKind};
+use farside_verbs::{AsyncEvent, EventKind, Port};
 
 use super::{Adapter, from_verbs};
 use crate::sys::{EventFd, lock, wait_readable};
@@ -21,8 +21,12 @@ const LOOK_AGAIN: Duration = Duration::from_millis(1);
 #[derive(Debug)]
 pub(super) struct Events {
     failure: OnceLock<Error>,
-    /// Readable for good once there is a failure.
-    alarm: EventFd,
+    /// Written at every change of a port and at a failure, and never read.
+    changes: EventFd,
+    /// For each port, from the first.
+    is_up: Vec<AtomicBool>,
+    /// Held from taking an event to noting it, so that events are noted in their order.
+    reading: Mutex<()>,
     /// The stopped queue pairs that will take no further receive.
     drained: Mutex<HashSet<u32>>,
     reports_drained: AtomicBool,
@@ -31,21 +35,44 @@ pub(super) struct Events {
 }
 
 impl Events {
-    pub(super) fn new() -> Result<Self> {
-        let (failure, drained, reports_drained, was_silent) = Default::default();
-        Ok(Self { failure, alarm: EventFd::new()?, drained, reports_drained, was_silent })
+    pub(super) fn new(ports: &[Port]) -> Result<Self> {
+        let (failure, drained, reports_drained, was_silent, reading) = Default::default();
+        let is_up = ports.iter().map(|port| port.is_active().into()).collect();
+        Ok(Self {
+            failure,
+            changes: EventFd::new()?,
+            is_up,
+            reading,
+            drained,
+            reports_drained,
+            was_silent,
+        })
     }
 }
 
 impl Adapter {
-    /// One of them is readable when [`take_events`](Self::take_events) has work or news.
+    /// The first is readable when [`take_events`](Self::take_events) has work. The second is written
+    /// when any thread has found that a port changed or the device failed. It is never read, so
+    /// watch it edge-triggered.
     pub(crate) fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
-        [self.device.as_fd(), self.events.alarm.as_fd()]
+        [self.device.as_fd(), self.events.changes.as_fd()]
+    }
+
+    /// As of the last event that was taken.
+    #[allow(dead_code)]
+    pub(crate) fn is_port_up(&self, port: u8) -> bool {
+        self.events.failure.get().is_none()
+            && self.port_state(port).is_some_and(|is_up| is_up.load(Relaxed))
+    }
+
+    fn port_state(&self, port: u8) -> Option<&AtomicBool> {
+        self.events.is_up.get(usize::from(port).checked_sub(1)?)
     }
 
     /// Takes and logs pending events, without waiting. After an error the adapter is of no further
     /// use, and its descriptors must not be watched any longer.
     pub(crate) fn take_events(&self) -> Result<()> {
+        let _reading = lock(&self.events.reading);
         while self.events.failure.get().is_none() {
             match self.device.next_event() {
                 Ok(Some(event)) => self.note(event),
@@ -69,7 +96,7 @@ impl Adapter {
             } else if start.elapsed() > PATIENCE {
                 return events.was_silent.store(true, Relaxed);
             }
-            wait_readable(self.descriptors(), Some(LOOK_AGAIN));
+            wait_readable([self.device.as_fd()], Some(LOOK_AGAIN));
         }
     }
 
@@ -89,18 +116,25 @@ impl Adapter {
             EventKind::COMMUNICATION_ESTABLISHED | EventKind::SEND_QUEUE_DRAINED => {
                 tracing::debug!("{name}: {event}");
             }
-            EventKind::PORT_ACTIVE
-            | EventKind::GID_CHANGED
-            | EventKind::PKEY_CHANGED
-            | EventKind::SUBNET_MANAGER_CHANGED
-            | EventKind::CLIENT_REREGISTER => tracing::info!("{name}: {event}"),
+            EventKind::PORT_ACTIVE | EventKind::PORT_ERROR => {
+                if let Some(is_up) = event.port.and_then(|port| self.port_state(port)) {
+                    is_up.store(event.kind == EventKind::PORT_ACTIVE, Relaxed);
+                }
+                self.note_change(event);
+            }
+            _ if event.port.is_some() => self.note_change(event),
             _ => tracing::warn!("{name}: {event}"),
         }
+    }
+
+    fn note_change(&self, event: AsyncEvent) {
+        self.events.changes.ring();
+        tracing::debug!("{}: {event}", self.name);
     }
 
     fn fail(&self, error: Error) {
         tracing::warn!("{error}");
         _ = self.events.failure.set(error);
-        self.events.alarm.ring();
+        self.events.changes.ring();
     }
 }

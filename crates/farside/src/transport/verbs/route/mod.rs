@@ -14,11 +14,13 @@ pub(crate) mod fuzz;
 mod negotiate;
 mod proof;
 mod rank;
+mod sizes;
 #[cfg(test)]
 mod tests;
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use farside_verbs::{self as verbs, QueuePair};
 
@@ -26,6 +28,7 @@ pub(crate) use adapter::{Adapter, Adapters};
 use candidate::{Candidate, Offer};
 pub(crate) use conversation::Talk;
 pub(crate) use negotiate::negotiate;
+pub(crate) use sizes::{QueueSizes, locked_memory_limit};
 
 use crate::{Config, Error, ErrorKind, Result};
 
@@ -52,6 +55,8 @@ pub(crate) struct Route {
     /// The most bytes in one request: the least of both ports.
     pub(crate) max_message: usize,
     pub(crate) peer_has_atomics: bool,
+    gbps: u16,
+    queue_pairs: u8,
     gid: verbs::Gid,
     gid_kind: verbs::GidType,
     path: verbs::Path,
@@ -66,19 +71,24 @@ pub(crate) struct Unusable {
 }
 
 impl Route {
-    fn new(adapter: &Arc<Adapter>, ends: [&Candidate; 2], mut path: verbs::Path) -> Self {
+    fn new(
+        adapter: &Arc<Adapter>,
+        ends: [&Candidate; 2],
+        mut path: verbs::Path,
+        config: &Config,
+    ) -> Self {
         let [local, remote] = ends;
         path.initiator_depth = remote.address.responder_depth;
         path.responder_depth = local.address.responder_depth;
-        // A packet is sent again after about a second, six times. That outlasts congestion and a
-        // stalled host. Seven would be endless on Soft-RoCE, and hang if only RDMA traffic is cut.
-        (path.ack_timeout, path.retries) = (18, 6);
+        (path.ack_timeout, path.retries) = retransmission(config.rdma_timeout);
         // A missing receive is waited for without end, in steps of 0.64 ms.
         (path.rnr_retries, path.rnr_timer) = (7, 12);
         Self {
             adapter: adapter.clone(),
             max_message: local.max_message.min(remote.max_message) as usize,
             peer_has_atomics: remote.has_atomics,
+            gbps: local.gbps.min(remote.gbps),
+            queue_pairs: config.queue_pairs,
             gid: local.address.gid,
             gid_kind: local.kind,
             path,
@@ -99,7 +109,7 @@ impl Route {
         }
         let path = verbs::Path::between(&end.address, &end.address);
         let path = path.and_then(|path| offer.marks.apply(adapter, path));
-        Ok(Self::new(adapter, [end, end], path.map_err(from_verbs)?))
+        Ok(Self::new(adapter, [end, end], path.map_err(from_verbs)?, config))
     }
 
     pub(crate) fn path(&self) -> Path {
@@ -110,6 +120,18 @@ impl Route {
             gid: self.gid.0.into(),
             mtu: self.path.mtu.bytes().unwrap_or(0),
         }
+    }
+
+    /// The nominal bytes a second of the slower port. One that does not tell counts as 1 Gb/s.
+    #[allow(dead_code)]
+    pub(crate) fn speed(&self) -> u64 {
+        u64::from(self.gbps.max(1)) * 125_000_000
+    }
+
+    /// How many queue pairs both ends make on it.
+    #[allow(dead_code)]
+    pub(crate) fn queue_pairs(&self) -> usize {
+        self.queue_pairs.into()
     }
 
     /// The port to build a queue pair on.
@@ -128,6 +150,9 @@ impl Route {
         let mut path = self.path;
         if path.global {
             path.gid_index = self.gid_slot()?;
+        }
+        if self.gid_kind == verbs::GidType::ROCE_V2 {
+            path.flow_label = flow_label(path.flow_label, pair.number());
         }
         pair.connect(&path, local_psn, remote_qpn, remote_psn).map_err(from_verbs)
     }
@@ -149,6 +174,20 @@ impl Route {
             Error::new(ErrorKind::Unreachable, text)
         })
     }
+}
+
+/// The ACK timeout and retry count with which an adapter gives up after about `total`.
+fn retransmission(total: Duration) -> (u8, u8) {
+    let tries = |exponent: u8| (total.as_nanos() + (2048 << exponent)) / (4096 << exponent);
+    // Seven retries would be endless on Soft-RoCE.
+    let exponent = (1..31).find(|&exponent| tries(exponent) <= 7).unwrap_or(31);
+    (exponent, tries(exponent).clamp(1, 7) as u8 - 1)
+}
+
+/// RoCE v2 folds the label into the 14 free bits of the UDP source port, by which switches tell
+/// flows apart. RDMA-CM gives one label for the whole route, so the queue pair's number is added.
+fn flow_label(of_route: u32, queue_pair: u32) -> u32 {
+    1 << 14 | of_route.wrapping_add(queue_pair) & 0x3fff
 }
 
 impl std::fmt::Display for Path {

@@ -183,7 +183,8 @@ impl Negotiation<'_> {
             }
             Err(fatal) => return Err(fatal),
         };
-        let route = proof::prove(talk, &attempt, path)?;
+        let mut route = proof::prove(talk, &attempt, path)?;
+        route.queue_pairs = route.queue_pairs.max(self.theirs.queue_pairs);
         tracing::debug!("proved the route from {local} to {remote}, found by {way}");
         Ok(route)
     }

@@ -29,7 +29,7 @@ pub(super) fn prove(
     let mtu = Reader(&mtu).take().ok_or_else(malformed)?;
     path.mtu = path.mtu.min(Mtu::from_code(u32::from_le_bytes(mtu)));
 
-    let mut route = Route::new(attempt.adapter, attempt.ends, path);
+    let mut route = Route::new(attempt.adapter, attempt.ends, path, attempt.config);
     let mut arrived = transfer(talk, attempt, &route)?;
     // Every Ethernet carries 1024.
     if arrived == 1 && path.mtu > Mtu::BYTES_1024 {

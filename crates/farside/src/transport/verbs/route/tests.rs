@@ -183,3 +183,14 @@ fn concurrent_handshakes_give_working_routes_and_keep_no_descriptor() {
     let own = Route::loopback(&first[0].adapter, &config).unwrap();
     carry_a_message([&own, &own]);
 }
+
+#[test]
+fn an_adapter_gives_up_near_the_timeout_and_never_retries_without_end() {
+    assert_eq!(retransmission(Duration::from_secs(8)), (18, 6));
+    for millis in (0..24).flat_map(|power| [2, 3].map(|half| (half << power) / 2)) {
+        let (exponent, retries) = retransmission(Duration::from_millis(millis));
+        let total = 4.096e-3 * f64::from(exponent).exp2() * f64::from(retries + 1);
+        assert!(retries <= 6 && (0.85..1.15).contains(&(total / millis as f64)), "{millis} ms");
+    }
+    assert_eq!(retransmission(Duration::from_hours(168)), (31, 6));
+}
