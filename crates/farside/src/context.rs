@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::resources::Resources;
-use crate::service::Service;
+use crate::service::{Service, Task};
 use crate::{Access, Buf, Config, Region, RegionBuilder, Result, Shared, Worker};
 
 /// Settings, devices, registered memory and the service thread. Clones share them.
@@ -72,6 +72,11 @@ impl Context {
     /// Turns a vector into a buffer, with no copy. Each adapter registers it once, when it first needs it.
     pub fn register(&self, bytes: Vec<u8>) -> Buf {
         Buf::adopt(bytes)
+    }
+
+    #[allow(dead_code, reason = "for teams")]
+    pub(crate) fn task(&self) -> Arc<Task> {
+        self.0.service.as_ref().expect("only dropping takes the service").task()
     }
 
     pub(crate) fn engine(&self, has_owner: bool) -> Result<Arc<crate::engine::Core>> {

@@ -26,6 +26,7 @@ mod protocol;
 mod remote;
 mod request;
 mod resources;
+#[allow(dead_code, reason = "for teams")]
 mod service;
 mod sys;
 mod transport;

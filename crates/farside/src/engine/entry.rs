@@ -10,17 +10,17 @@ use std::thread::{self, Thread};
 use std::time::Duration;
 
 use super::Engine;
-use super::gate::{Gate, Pass};
 use super::mailbox::Mailbox;
 use super::operations::Extra;
 use crate::Result;
 use crate::error::contain_panic;
 use crate::resources::Resources;
+use crate::sys::biased_lock::{BiasedLock, Guard};
 use crate::sys::{Creator, EventFd, wait_readable};
 
 /// An engine, as the threads that advance it share it.
 pub(crate) struct Core {
-    gate: Gate<Engine>,
+    lock: BiasedLock<Engine>,
     pub(crate) mailbox: Arc<Mailbox>,
 }
 
@@ -31,19 +31,22 @@ impl Core {
         has_owner: bool,
     ) -> Result<Self> {
         let mailbox = Arc::new(mailbox);
-        Ok(Self { gate: Gate::new(Engine::new(resources, mailbox.clone())?, has_owner), mailbox })
+        Ok(Self {
+            lock: BiasedLock::new(Engine::new(resources, mailbox.clone())?, has_owner),
+            mailbox,
+        })
     }
 
     /// # Safety
     /// `shared` must be the same in every call, and unless it is set, so must the calling thread.
     #[inline(always)]
     pub(crate) unsafe fn enter(&self, shared: bool) -> Result<Entered<'_>> {
-        let pass = match shared {
-            true => self.gate.enter_shared(),
+        let guard = match shared {
+            true => self.lock.lock(),
             // SAFETY: the caller's promise.
-            false => unsafe { self.gate.enter_as_owner() },
+            false => unsafe { self.lock.lock_as_owner() },
         };
-        let mut engine = Entered(ManuallyDrop::new(pass?));
+        let mut engine = Entered(ManuallyDrop::new(guard?));
         if self.mailbox.attention.load(Relaxed) != 0 {
             engine.attend(self.mailbox.attention.swap(0, Acquire));
         }
@@ -61,21 +64,26 @@ impl Core {
             return None;
         }
         // SAFETY: the caller's promise.
-        Some(Entered(ManuallyDrop::new(unsafe { self.gate.enter_if_open() }?)))
+        Some(Entered(ManuallyDrop::new(unsafe { self.lock.try_lock_as_owner() }?)))
     }
 
     /// Enters from the service thread, if nobody else is there.
     pub(crate) fn visit(&self) -> Option<Entered<'_>> {
-        self.gate.visit().map(|pass| Entered(ManuallyDrop::new(pass)))
+        self.lock.try_lock().map(|guard| Entered(ManuallyDrop::new(guard)))
+    }
+
+    /// Fails if the calling thread is inside.
+    pub(crate) fn refuse_reentry(&self) -> Result<()> {
+        self.lock.refuse_reentry()
     }
 
     pub(crate) fn creator(&self) -> Creator {
-        self.gate.creator()
+        self.lock.creator()
     }
 
     #[inline]
     pub(crate) fn is_wanted(&self) -> bool {
-        self.gate.is_wanted()
+        self.lock.is_wanted()
     }
 }
 
@@ -100,7 +108,7 @@ pub(super) struct Rest {
 }
 
 /// Sole access to an engine.
-pub(crate) struct Entered<'a>(ManuallyDrop<Pass<'a, Engine>>);
+pub(crate) struct Entered<'a>(ManuallyDrop<Guard<'a, Engine>>);
 
 impl Deref for Entered<'_> {
     type Target = Engine;
@@ -122,16 +130,16 @@ impl Drop for Entered<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: this is the field's last use.
-        let pass = unsafe { ManuallyDrop::take(&mut self.0) };
-        if pass.operations.aftermath {
-            leave_with_care(pass);
+        let guard = unsafe { ManuallyDrop::take(&mut self.0) };
+        if guard.operations.aftermath {
+            leave_with_care(guard);
         }
     }
 }
 
 #[cold]
 #[inline(never)]
-fn leave_with_care(mut engine: Pass<'_, Engine>) {
+fn leave_with_care(mut engine: Guard<'_, Engine>) {
     engine.settle();
     engine.alert_others();
     if engine.rest.leftovers.is_empty() {

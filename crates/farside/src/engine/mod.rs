@@ -1,6 +1,6 @@
 //! A worker's queues, and the protocol that runs over them. A file for each step of it.
 //!
-//! An engine is plain single-threaded code behind a [`gate`]. A user's thread advances it while it
+//! An engine is plain single-threaded code behind a biased lock. A user's thread advances it while it
 //! waits, and the service thread at all other times. No code of the user's runs inside it.
 
 mod accept;
@@ -8,7 +8,8 @@ mod accept;
 mod by_hand;
 mod direct;
 mod entry;
-mod gate;
+#[allow(dead_code, reason = "for teams")]
+mod external;
 mod inbound;
 mod lifecycle;
 mod liveness;

@@ -142,7 +142,7 @@ pub(super) struct Operations {
     pub(super) ended: Vec<OperationId>,
     /// Counts all that a waiter could be waiting for.
     pub(super) news: u64,
-    /// Whether leaving the engine takes more than opening the gate.
+    /// Whether leaving the engine takes more than unlocking it.
     pub(super) aftermath: bool,
 }
 

@@ -1,5 +1,7 @@
 //! The operating system, as far as the library needs more of it than `std` and `rustix` give.
 
+#[allow(dead_code, reason = "for teams")]
+pub(crate) mod biased_lock;
 mod events;
 mod fd;
 mod mapping;

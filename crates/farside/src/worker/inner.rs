@@ -55,6 +55,12 @@ impl<M: Mode> WorkerInner<M> {
         unsafe { self.core.enter(M::IS_SHARED) }
     }
 
+    /// Fails if the calling thread is inside the engine, as a log subscriber may be.
+    #[allow(dead_code, reason = "for teams")]
+    pub(crate) fn refuse_reentry(&self) -> Result<()> {
+        self.core.refuse_reentry()
+    }
+
     /// For a short cut, whose caller otherwise takes the long way through [`Self::enter`].
     #[inline(always)]
     pub(crate) fn step_in(&self) -> Option<Entered<'_>> {

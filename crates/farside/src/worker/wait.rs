@@ -44,6 +44,10 @@ impl Pace {
         self.deadline = Some(deadline);
     }
 
+    fn time_left(&self) -> Option<Duration> {
+        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+    }
+
     #[inline(always)]
     fn after_poll<M: Mode>(&mut self, worker: &WorkerInner<M>, was_busy: bool) -> Step {
         self.polls = self.polls.wrapping_add(1);
@@ -116,6 +120,25 @@ pub(crate) fn poll_until<M: Mode, T>(
     }
 }
 
+/// Waits at the same pace for something that is no engine's, such as a flag in shared memory. `sleep`
+/// is given the time that is left, and gives up with false. So does the deadline.
+#[allow(dead_code, reason = "for teams")]
+pub(crate) fn watch_until<M: Mode>(
+    worker: &WorkerInner<M>,
+    pace: &mut Pace,
+    mut look: impl FnMut() -> bool,
+    mut sleep: impl FnMut(Option<Duration>) -> bool,
+) -> bool {
+    while !look() {
+        match pace.after_poll(worker, false) {
+            Step::Poll => std::hint::spin_loop(),
+            Step::Sleep if sleep(pace.time_left()) => {}
+            Step::Sleep | Step::GiveUp => return false,
+        }
+    }
+    true
+}
+
 #[cold]
 fn sleep<M: Mode, T>(
     worker: &WorkerInner<M>,
@@ -128,9 +151,7 @@ fn sleep<M: Mode, T>(
         (found.is_none() && !engine.has_calls()).then(|| engine.lie_down()).flatten()
     {
         drop(engine);
-        sleep.until(
-            pace.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
-        );
+        sleep.until(pace.time_left());
         if worker.enter()?.get_up(sleep) {
             *pace = Pace::until(pace.deadline);
         }

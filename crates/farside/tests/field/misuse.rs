@@ -20,6 +20,8 @@ on_every_transport!(
     a_callback_may_drop_every_handle,
     a_waker_that_panics_stops_nothing,
     a_log_subscriber_that_panics_stops_nothing,
+    a_log_subscriber_that_uses_a_shared_worker_does_not_deadlock,
+    a_sleeping_owner_is_served_after_a_sandbox_has_denied_membarrier,
     the_owner_of_exposed_memory_may_use_the_worker,
 );
 
@@ -140,6 +142,43 @@ fn a_log_subscriber_that_panics_stops_nothing(transport: Transport) {
         assert_error(near.flush(), ErrorKind::UnknownHandler, &[]);
         near.abort();
         assert_error(receiving.timeout(PATIENCE).wait(), ErrorKind::PeerLost, &[]);
+    });
+}
+
+fn a_log_subscriber_that_uses_a_shared_worker_does_not_deadlock(transport: Transport) {
+    Test::on(transport).run(1, |process| {
+        let context = process.context();
+        let [client, server] = [(); 2].map(|()| context.shared_worker().unwrap());
+        let (near, far) = connect_within(process, &client, &server).unwrap();
+        let (endpoint, (called, calls)) = (far.clone(), mpsc::channel());
+        let writer = move || {
+            _ = called.send(endpoint.check());
+            std::io::sink()
+        };
+        tracing_subscriber::fmt().with_max_level(tracing::Level::INFO).with_writer(writer).init();
+        near.send_active(7, &[], "nobody handles this").unwrap();
+        assert_error(near.flush(), ErrorKind::UnknownHandler, &[]);
+        if let Err(error) = calls.recv_timeout(PATIENCE).unwrap() {
+            assert!(error.to_string().contains("from within one of its own calls"), "{error}");
+        }
+        near.send(1, "on").unwrap();
+        far.recv(1, &mut [0u8; 2]).unwrap();
+    });
+}
+
+fn a_sleeping_owner_is_served_after_a_sandbox_has_denied_membarrier(transport: Transport) {
+    Test::on(transport).run(1, |process| {
+        let context = process.context();
+        let (client, server) = (context.worker().unwrap(), context.worker().unwrap());
+        let (near, _far) = connect_within(process, &client, &server).unwrap();
+        let region = context.region_builder(Access::ALL).revocable(true).build(8).unwrap();
+        let remote = near.unpack(&region.key()).unwrap();
+        crate::seccomp::deny(&[libc::SYS_membarrier]);
+        // This gives the owner its bias back. From then on only the service thread can answer.
+        server.progress().unwrap();
+        remote.start_put(0, vec![7u64]).timeout(PATIENCE).wait().unwrap();
+        near.start_flush().timeout(PATIENCE).wait().unwrap();
+        assert_eq!(region.load(0).unwrap(), 7);
     });
 }
 

@@ -8,7 +8,6 @@ mod model;
 mod pair;
 pub(crate) mod ring;
 mod socket;
-mod width;
 
 use std::collections::VecDeque;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -19,7 +18,6 @@ use rustix::io::Errno;
 pub(crate) use attach::attach;
 use ring::{Reader, Shape, Words, Writer};
 use socket::Socket;
-use width::Width;
 
 use super::{Piece, Sent, hung_up};
 use crate::Result;
@@ -31,7 +29,7 @@ use crate::protocol::violation;
 use crate::sys::{Fd, Mapping};
 
 const CELLS: usize = 256;
-const BULK: usize = 4 << 20;
+const BULK: usize = 256 << 10;
 const RING_LEN: usize = Shape::<CELLS, BULK>::LEN;
 /// Long payloads go in pieces, so that both cores copy at once and the pieces stay in cache.
 const FRAGMENT: usize = 16 << 10;
@@ -110,7 +108,6 @@ pub(crate) struct ShmLink {
     descriptors: VecDeque<Option<Fd>>,
     /// How much bulk had been written at the last heartbeat, and when its pages were last given back.
     bulk_marks: [u32; 2],
-    width: Width,
     store_policy: StorePolicy,
 }
 
@@ -126,7 +123,6 @@ impl ShmLink {
             doorbell: None,
             descriptors: VecDeque::new(),
             bulk_marks: [0; 2],
-            width: Width::default(),
             store_policy: StorePolicy::default(),
         }
     }
@@ -141,13 +137,12 @@ impl ShmLink {
     }
 
     #[inline(always)]
-    fn push(&mut self, header: Header, bytes: Span<'_>, wide: bool) -> bool {
+    fn push(&mut self, header: Header, bytes: Span<'_>) -> bool {
         let (ring, store_policy) = (&self.outbound, &self.store_policy);
         self.writer.push(
             ring,
             header.to_words(),
             bytes.len(),
-            wide,
             #[inline(always)]
             |at| store_policy.copy(ring.span().skip(at), bytes),
         )
@@ -161,7 +156,7 @@ impl ShmLink {
 
     #[inline(always)]
     pub(crate) fn send_whole(&mut self, header: Header, payload: Span<'_>) -> bool {
-        let is_sent = payload.len() <= FRAGMENT && self.push(header, payload, false);
+        let is_sent = payload.len() <= FRAGMENT && self.push(header, payload);
         if is_sent {
             self.claim_lines(payload.len());
         }
@@ -185,11 +180,10 @@ impl ShmLink {
         while *sent != Some(payload.len()) {
             let done = sent.unwrap_or(0);
             let piece = payload.skip(done).first(FRAGMENT);
-            if !self.push(header, piece, self.width.is_wide()) {
+            if !self.push(header, piece) {
                 return false;
             }
             *sent = Some(done + piece.len());
-            self.width.count(piece.len());
             self.alert();
         }
         true
@@ -312,7 +306,7 @@ impl ShmLink {
         self.bulk_marks[0] = written;
         if written == before && written != discarded && self.writer.is_drained(&self.outbound) {
             self.outbound.discard(Shape::<CELLS, BULK>::BULK_START, BULK);
-            (self.bulk_marks[1], self.width) = (written, Width::default());
+            self.bulk_marks[1] = written;
         }
     }
 }

@@ -15,9 +15,7 @@ use super::doorbell;
 use super::ring::{Reader, Shape, Words, Writer};
 
 const CELLS: usize = 2;
-const BULK: usize = 4096;
-/// Pieces of this length go wide.
-const WIDE: usize = 63;
+const BULK: usize = 256;
 
 /// The start of a ring or a doorbell, and the places of payloads.
 struct Page {
@@ -29,7 +27,7 @@ struct Page {
 impl Page {
     fn new(has_fences: bool) -> Self {
         let bulk = Shape::<CELLS, BULK>::BULK_START;
-        let places = [552, 616].into_iter().chain((bulk..bulk + 512).step_by(64));
+        let places = [552, 616].into_iter().chain((bulk..bulk + BULK).step_by(64));
         Self {
             words: (0..80).map(|_| AtomicU64::new(0)).collect(),
             payloads: places.map(|place| (place, UnsafeCell::new(0))).collect(),
@@ -116,7 +114,7 @@ impl Sender {
             let number = self.sent as u64 + 1;
             // SAFETY: loom checks that nobody else is using the cell.
             let fill = |at| ring.payloads[&at].with_mut(|payload| unsafe { *payload = number });
-            if self.writer.push(ring, [number; 4], len, len == WIDE, fill) {
+            if self.writer.push(ring, [number; 4], len, fill) {
                 self.sent += 1;
             } else if self.writer.await_room(ring) {
                 break;
@@ -208,7 +206,6 @@ fn a_reader_that_falls_asleep_is_woken_through_its_socket() {
 fn a_writer_waits_for_room_and_overwrites_nothing() {
     deliver(&[8, 8, 8], false, true);
     deliver(&[64; 5], false, true);
-    deliver(&[WIDE, WIDE, WIDE, WIDE, WIDE, 64], false, true);
 }
 
 #[test]

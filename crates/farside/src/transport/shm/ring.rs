@@ -40,19 +40,14 @@ struct Position {
     bulk: u32,
 }
 
-/// In a stamp's upper half, beside the length: the piece lies at the start of the bulk area.
-const REWOUND: usize = 1 << 31;
-
 /// A ring's measures, both powers of two: `CELLS` cells, and `BULK` bytes for longer pieces.
 pub(crate) struct Shape<const CELLS: usize, const BULK: usize>;
 
 impl<const CELLS: usize, const BULK: usize> Shape<CELLS, BULK> {
     pub(crate) const BULK_START: usize = (FIRST_CELL + CELLS * CELL).next_multiple_of(4096);
     pub(crate) const LEN: usize = Self::BULK_START + BULK;
-    /// The start of the bulk area, which is all that a writer uses unless it chooses to go wide.
-    pub(crate) const NARROW: usize = BULK / 16;
     /// Small enough that a full ring always holds more than the reader keeps unpublished.
-    pub(crate) const LONGEST_PIECE: usize = Self::NARROW / 4;
+    pub(crate) const LONGEST_PIECE: usize = BULK / 4;
 
     #[inline(always)]
     fn cell(at: Position) -> usize {
@@ -60,16 +55,15 @@ impl<const CELLS: usize, const BULK: usize> Shape<CELLS, BULK> {
     }
 
     /// Where a piece's bytes lie, and the position after it. Bytes never wrap around: they start a
-    /// new lap, as they also do if the writer says `rewind`.
+    /// new lap.
     #[inline(always)]
-    fn place(at: Position, len: usize, rewind: bool) -> (usize, Position) {
+    fn place(at: Position, len: usize) -> (usize, Position) {
         let cells = at.cells.wrapping_add(1);
         if len <= INLINE {
             return (Self::cell(at) + CELL_BYTES, Position { cells, ..at });
         }
         let (len, offset) = (len.next_multiple_of(CELL), at.bulk as usize % BULK);
-        let (skipped, offset) =
-            if rewind || offset + len > BULK { (BULK - offset, 0) } else { (0, offset) };
+        let (skipped, offset) = if offset + len > BULK { (BULK - offset, 0) } else { (0, offset) };
         (
             Self::BULK_START + offset,
             Position { cells, bulk: at.bulk.wrapping_add((skipped + len) as u32) },
@@ -83,25 +77,24 @@ pub(crate) struct Writer<const CELLS: usize, const BULK: usize> {
     next: Position,
     /// The reader's position when we last looked. A false one harms only what the reader gets.
     consumed: Position,
-    /// The length of the last piece that there was no room for, and whether it was wide.
-    refused: (usize, bool),
+    /// The length of the last piece that there was no room for.
+    refused: usize,
 }
 
 impl<const CELLS: usize, const BULK: usize> Writer<CELLS, BULK> {
     /// Adds a piece of at most `LONGEST_PIECE` bytes, which `fill` writes at the offset that it is
-    /// given. Only if it is `wide` may it lie beyond `NARROW`. False if there is no room.
+    /// given. False if there is no room.
     #[inline(always)]
     pub(crate) fn push(
         &mut self,
         ring: &impl Words,
         header: [u64; 4],
         len: usize,
-        wide: bool,
         fill: impl FnOnce(usize),
     ) -> bool {
-        let (bytes, after, rewind) = self.place(len, wide);
+        let (bytes, after) = Shape::<CELLS, BULK>::place(self.next, len);
         if !self.reaches(after) && !self.look_and_reach(ring, after) {
-            self.refused = (len, wide);
+            self.refused = len;
             return false;
         }
         fill(bytes);
@@ -110,19 +103,9 @@ impl<const CELLS: usize, const BULK: usize> Writer<CELLS, BULK> {
             ring.store(cell + CELL_HEADER + 8 * index, word, Relaxed);
         }
         // Pairs with the acquiring load in `Reader::peek`.
-        let extent = len | if rewind { REWOUND } else { 0 };
-        ring.store(cell, u64::from(after.cells) | (extent as u64) << 32, Release);
+        ring.store(cell, u64::from(after.cells) | (len as u64) << 32, Release);
         self.next = after;
         true
-    }
-
-    /// As [`Shape::place`] for the next piece, and whether it must rewind.
-    #[inline(always)]
-    fn place(&self, len: usize, wide: bool) -> (usize, Position, bool) {
-        let is_past = self.next.bulk as usize % BULK + len > Shape::<CELLS, BULK>::NARROW;
-        let rewind = len > INLINE && !wide && is_past;
-        let (bytes, after) = Shape::<CELLS, BULK>::place(self.next, len, rewind);
-        (bytes, after, rewind)
     }
 
     #[inline(always)]
@@ -151,7 +134,7 @@ impl<const CELLS: usize, const BULK: usize> Writer<CELLS, BULK> {
         ring.store(STARVED, 1, Relaxed);
         // Pairs with the fence in `Reader::publish`: one of us sees the other's store.
         ring.fence();
-        let (_, end, _) = self.place(self.refused.0, self.refused.1);
+        let (_, end) = Shape::<CELLS, BULK>::place(self.next, self.refused);
         !self.look_and_reach(ring, end)
     }
 
@@ -173,7 +156,7 @@ impl<const CELLS: usize, const BULK: usize> Writer<CELLS, BULK> {
     /// Where the bytes of a next piece of `len` would lie, if they need bulk and it is free.
     #[inline(always)]
     pub(crate) fn free_bulk(&self, len: usize) -> Option<usize> {
-        let (offset, after, _) = self.place(len, false);
+        let (offset, after) = Shape::<CELLS, BULK>::place(self.next, len);
         (len > INLINE && self.reaches(after)).then_some(offset)
     }
 
@@ -213,37 +196,33 @@ impl<const CELLS: usize, const BULK: usize> Reader<CELLS, BULK> {
     /// The next piece. Its header and length are copies, which the writer can no longer change.
     #[inline(always)]
     pub(crate) fn peek(&self, ring: &impl Words) -> Result<Option<Cell>> {
-        let Some(extent) = self.stamp(ring) else { return Ok(None) };
-        let len = extent & !REWOUND;
+        let Some(len) = self.stamp(ring) else { return Ok(None) };
         if len > Shape::<CELLS, BULK>::LONGEST_PIECE {
             return Err(violation("a piece longer than its ring allows"));
         }
-        Ok(Some(self.cell(ring, len, extent != len)))
+        Ok(Some(self.cell(ring, len)))
     }
 
     /// The next piece, if its bytes lie within its cell.
     #[inline(always)]
     pub(crate) fn peek_short(&self, ring: &impl Words) -> Option<Cell> {
-        self.stamp(ring).filter(|&len| len <= INLINE).map(|len| self.cell(ring, len, false))
+        self.stamp(ring).filter(|&len| len <= INLINE).map(|len| self.cell(ring, len))
     }
 
     #[inline(always)]
-    fn cell(&self, ring: &impl Words, len: usize, rewind: bool) -> Cell {
+    fn cell(&self, ring: &impl Words, len: usize) -> Cell {
         let cell = Shape::<CELLS, BULK>::cell(self.next);
         let header =
             std::array::from_fn(|index| ring.load(cell + CELL_HEADER + 8 * index, Relaxed));
-        Cell { header, offset: Shape::<CELLS, BULK>::place(self.next, len, rewind).0, len }
+        Cell { header, offset: Shape::<CELLS, BULK>::place(self.next, len).0, len }
     }
 
     /// Passes the piece of `len` bytes that `peek` gave. True if the writer must be knocked for.
     #[inline(always)]
     pub(crate) fn consume(&mut self, ring: &impl Words, len: usize) -> bool {
-        // A writer that has changed its mind since only garbles its own pieces.
-        let rewind = len > INLINE && self.stamp(ring).is_some_and(|extent| extent & REWOUND != 0);
-        (_, self.next) = Shape::<CELLS, BULK>::place(self.next, len, rewind);
+        (_, self.next) = Shape::<CELLS, BULK>::place(self.next, len);
         let due = self.next.cells.wrapping_sub(self.published.cells) as usize >= CELLS.div_ceil(4)
-            || self.next.bulk.wrapping_sub(self.published.bulk) as usize
-                >= Shape::<CELLS, BULK>::NARROW / 8;
+            || self.next.bulk.wrapping_sub(self.published.bulk) as usize >= BULK / 8;
         due && self.publish(ring)
     }
 

@@ -1,4 +1,7 @@
-//! A context's service thread. It advances engines whose owners are away, and sleeps otherwise.
+//! A context's service thread. It advances engines whose owners are away, runs the tasks of teams,
+//! and sleeps otherwise.
+
+mod tasks;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -7,14 +10,17 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use slab::Slab;
+pub(crate) use tasks::Task;
+use tasks::Tasks;
 
 use crate::engine::mailbox::{Mailbox, TICK, attention};
 use crate::engine::{Core, Entered};
+use crate::error::{Error, Result};
 use crate::resources::Resources;
 use crate::sys::{EventFd, Interest, Poller, lock};
-use crate::{Error, Result};
 
 const STOP: u64 = u64::MAX;
+const TASKS: u64 = STOP - 1;
 /// The pause between ticks while an owner polls. Each tick takes the CPU from somebody.
 const SLOW_TICK: Duration = Duration::from_millis(4);
 /// How soon to come back when an owner was inside.
@@ -32,6 +38,7 @@ pub(crate) struct Service {
 struct Shared {
     poller: Arc<Poller>,
     engines: Mutex<Slab<Weak<Core>>>,
+    tasks: Arc<Tasks>,
     stop: EventFd,
 }
 
@@ -39,7 +46,7 @@ impl Service {
     pub(crate) fn start() -> Result<Self> {
         let mut service = Self::idle()?;
         let own = service.shared.clone();
-        let thread = thread::Builder::new().name("farside-service".into()).spawn(move || own.run());
+        let thread = crate::sys::thread::spawn("farside-service", move || own.run());
         service.thread =
             Some(thread.map_err(|cause| Error::system("start the service thread", cause))?);
         Ok(service)
@@ -50,10 +57,17 @@ impl Service {
         let shared = Arc::new(Shared {
             poller: Arc::new(Poller::new()?),
             engines: Mutex::default(),
+            tasks: Arc::new(Tasks::new()?),
             stop: EventFd::new()?,
         });
         shared.poller.add(&shared.stop, STOP, Interest::IN)?;
+        shared.poller.add(&shared.tasks.timer, TASKS, Interest::IN)?;
         Ok(Self { shared, thread: None })
+    }
+
+    /// Makes a task that this thread will run.
+    pub(crate) fn task(&self) -> Arc<Task> {
+        Task::new(self.shared.tasks.clone())
     }
 
     /// Makes an engine that this thread looks after.
@@ -81,9 +95,13 @@ impl Drop for Service {
 
 impl Shared {
     fn run(&self) {
+        self.tasks.thread.get_or_init(|| thread::current().id());
         let mut is_stopped = false;
         while !is_stopped {
             self.poller.poll(true, |token, _| {
+                if token == TASKS {
+                    return self.tasks.run_due();
+                }
                 is_stopped |= token == STOP;
                 let core = lock(&self.engines).get((token / 2) as usize).and_then(Weak::upgrade);
                 // Wakers and the destructors of buffers run here, and their panics must not end the service.

@@ -1,0 +1,274 @@
+//! The protocol itself, which the model compiles a second time.
+
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{PoisonError, TryLockError};
+use std::time::{Duration, Instant};
+
+use super::primitives::*;
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::Creator;
+
+/// Stands in for the fence once a sandbox denies it. No CPU holds a store back for so long.
+const SETTLING: Duration = Duration::from_millis(50);
+/// The number of no thread and of no creator.
+const NOBODY: u64 = u64::MAX;
+
+/// A thread that asks for a lock which it holds gets an error, and so does a forked child.
+pub(crate) struct BiasedLock<T> {
+    /// What the owner must show to pass without the mutex: its process's number if it is a fixed
+    /// owner, and otherwise its thread's. Changed only under the mutex.
+    open: AtomicU64,
+    /// Written by the owner alone.
+    inside: AtomicBool,
+    /// The owner's thread. It is set once, under the mutex.
+    owner: AtomicU64,
+    /// The thread that holds the mutex. Only that thread relies on it.
+    holder: AtomicU64,
+    /// Users' threads that wait for the mutex. The service thread gives way to them.
+    waiting: AtomicU32,
+    bias: Mutex<Bias>,
+    creator: Creator,
+    value: UnsafeCell<T>,
+}
+
+struct Bias {
+    /// False without `membarrier`.
+    may_open: bool,
+    /// Whether the owner could be going in unseen.
+    needs_fence: bool,
+    /// When the fence was denied.
+    settling_since: Option<Instant>,
+    /// Who held the mutex last, and how often it has called `lock_often` since anyone else did.
+    last: u64,
+    streak: u32,
+}
+
+// SAFETY: a `Guard` is the only way to the value, and there is at most one at a time.
+unsafe impl<T: Send> Sync for BiasedLock<T> {}
+
+impl<T> BiasedLock<T> {
+    /// Without `is_biased` it is a plain mutex.
+    pub(crate) fn new(value: T, is_biased: bool) -> Self {
+        let may_open = is_biased && has_process_fence();
+        let bias =
+            Bias { may_open, needs_fence: false, settling_since: None, last: NOBODY, streak: 0 };
+        Self {
+            open: AtomicU64::new(NOBODY),
+            inside: AtomicBool::new(false),
+            owner: AtomicU64::new(NOBODY),
+            holder: AtomicU64::new(NOBODY),
+            waiting: AtomicU32::new(0),
+            bias: Mutex::new(bias),
+            creator: Creator::now(),
+            value: UnsafeCell::new(value),
+        }
+    }
+
+    pub(crate) fn creator(&self) -> Creator {
+        self.creator
+    }
+
+    /// Locks for a fixed owner.
+    ///
+    /// # Safety
+    /// Only one thread may ever call this, and nobody may call [`Self::lock_often`].
+    #[inline(always)]
+    pub(crate) unsafe fn lock_as_owner(&self) -> Result<Guard<'_, T>> {
+        // SAFETY: the caller's promise.
+        if let Some(guard) = unsafe { self.try_lock_as_owner() } {
+            return Ok(guard);
+        }
+        self.come_back().map(|()| Guard { lock: self, mutex: None })
+    }
+
+    /// `None` if it would take the mutex.
+    ///
+    /// # Safety
+    /// As for [`Self::lock_as_owner`].
+    #[inline(always)]
+    pub(crate) unsafe fn try_lock_as_owner(&self) -> Option<Guard<'_, T>> {
+        self.pass(Creator::current().into())
+    }
+
+    /// Only the owner may call this.
+    #[inline(always)]
+    fn pass(&self, number: u64) -> Option<Guard<'_, T>> {
+        if self.inside.load(Relaxed) {
+            return None;
+        }
+        self.inside.store(true, Relaxed);
+        owner_fence();
+        let guard = Guard { lock: self, mutex: None };
+        (self.open.load(Acquire) == number).then_some(guard)
+    }
+
+    #[cold]
+    fn come_back(&self) -> Result<()> {
+        let mut bias = self.wait_for_mutex()?;
+        self.go_in_as_owner(&mut bias, self.creator.number().into());
+        Ok(())
+    }
+
+    /// The owner then holds the lock without the mutex.
+    fn go_in_as_owner(&self, bias: &mut Bias, number: u64) {
+        self.owner.store(this_thread(), Relaxed);
+        self.inside.store(true, Relaxed);
+        bias.needs_fence = bias.may_open;
+        if bias.may_open {
+            self.open.store(number, Relaxed);
+        }
+    }
+
+    /// Locks for any thread. The first that comes often enough in a row becomes the owner, for good.
+    #[inline(always)]
+    pub(crate) fn lock_often(&self) -> Result<Guard<'_, T>> {
+        let thread = this_thread();
+        if self.open.load(Relaxed) == thread
+            && self.creator.is_here()
+            && let Some(guard) = self.pass(thread)
+        {
+            return Ok(guard);
+        }
+        self.lock_and_count()
+    }
+
+    #[inline(never)]
+    fn lock_and_count(&self) -> Result<Guard<'_, T>> {
+        let (mut guard, thread) = (self.lock()?, this_thread());
+        let bias = guard.mutex.as_mut().expect("`lock` takes the mutex");
+        bias.streak = bias.streak.saturating_add(1);
+        let may_own = [NOBODY, thread].contains(&self.owner.load(Relaxed));
+        if bias.may_open && bias.streak >= STREAK && may_own {
+            self.go_in_as_owner(bias, thread);
+            return Ok(Guard { lock: self, mutex: None });
+        }
+        Ok(guard)
+    }
+
+    /// Locks for any thread, through the mutex.
+    #[inline]
+    pub(crate) fn lock(&self) -> Result<Guard<'_, T>> {
+        // The error of a poisoned mutex holds the lock, and must be gone before waiting for it.
+        let at_once = self.bias.try_lock().ok().filter(|_| self.creator.is_here());
+        let mut bias = at_once.map_or_else(|| self.wait_for_mutex(), Ok)?;
+        if bias.needs_fence || self.inside.load(Acquire) {
+            self.wait_for_owner(&mut bias)?;
+        }
+        Ok(self.hold(bias))
+    }
+
+    #[cold]
+    fn wait_for_mutex(&self) -> Result<MutexGuard<'_, Bias>> {
+        self.creator.check()?;
+        self.refuse_reentry()?;
+        self.waiting.fetch_add(1, Relaxed);
+        let bias = self.bias.lock().unwrap_or_else(PoisonError::into_inner);
+        self.waiting.fetch_sub(1, Relaxed);
+        Ok(bias)
+    }
+
+    #[cold]
+    fn wait_for_owner(&self, bias: &mut Bias) -> Result<()> {
+        self.refuse_reentry()?;
+        let mut tries = 0_u32;
+        while !self.revoke(bias) {
+            pause(tries);
+            tries = tries.saturating_add(1);
+        }
+        Ok(())
+    }
+
+    /// Locks for the service thread, unless someone holds the lock or wants it.
+    pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
+        if self.inside.load(Relaxed) || self.is_wanted() {
+            return None;
+        }
+        let mut bias = match self.bias.try_lock() {
+            Ok(bias) => bias,
+            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
+            Err(TryLockError::WouldBlock) => return None,
+        };
+        self.revoke(&mut bias).then(|| self.hold(bias))
+    }
+
+    /// True once the owner is outside, and needs the mutex to go in.
+    fn revoke(&self, bias: &mut Bias) -> bool {
+        if bias.needs_fence {
+            self.open.store(NOBODY, Relaxed);
+            let is_own = self.owner.load(Relaxed) == this_thread();
+            if !is_own && !(bias.may_open && process_fence()) {
+                bias.may_open = false;
+                if bias.settling_since.get_or_insert_with(Instant::now).elapsed() < SETTLING {
+                    return false;
+                }
+            }
+            bias.needs_fence = false;
+        }
+        // Pairs with the releasing store of the owner's `Guard`.
+        !self.inside.load(Acquire)
+    }
+
+    #[inline(always)]
+    fn hold<'a>(&'a self, mut bias: MutexGuard<'a, Bias>) -> Guard<'a, T> {
+        let thread = this_thread();
+        if bias.last != thread {
+            (bias.last, bias.streak) = (thread, 0);
+        }
+        self.holder.store(thread, Relaxed);
+        Guard { lock: self, mutex: Some(bias) }
+    }
+
+    /// Whether a thread is waiting for the lock.
+    #[inline]
+    pub(crate) fn is_wanted(&self) -> bool {
+        self.waiting.load(Relaxed) != 0
+    }
+
+    /// Fails if the calling thread holds the lock.
+    pub(crate) fn refuse_reentry(&self) -> Result<()> {
+        let thread = this_thread();
+        let is_owner_inside = self.inside.load(Relaxed) && self.owner.load(Relaxed) == thread;
+        if !is_owner_inside && self.holder.load(Relaxed) != thread {
+            return Ok(());
+        }
+        let text = "a worker or team was used from within one of its own calls (a log subscriber, allocator or operator must not use it)";
+        Err(Error::new(ErrorKind::InvalidInput, text))
+    }
+}
+
+/// Sole access to a lock's value.
+pub(crate) struct Guard<'a, T> {
+    lock: &'a BiasedLock<T>,
+    /// `None` for the owner.
+    mutex: Option<MutexGuard<'a, Bias>>,
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        // SAFETY: no other guard exists: see the module's comment.
+        unsafe { &*self.lock.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: as in `deref`.
+        unsafe { &mut *self.lock.value.get() }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        match self.mutex {
+            None => self.lock.inside.store(false, Release),
+            Some(_) => self.lock.holder.store(NOBODY, Relaxed),
+        }
+    }
+}
