@@ -26,16 +26,16 @@ impl Context {
 
     /// Makes a context with the given settings.
     pub fn with_config(config: Config) -> Result<Self> {
-        Ok(Self(Arc::new(Parts {
-            resources: Arc::new(Resources::new(config)?),
-            service: Some(Service::start()?),
-        })))
+        let resources = Arc::new(Resources::new(config)?);
+        let service = Some(Service::start(resources.tasks.clone())?);
+        Ok(Self(Arc::new(Parts { resources, service })))
     }
 
     /// A context whose workers advance only when they are told to.
     #[cfg(any(test, fuzzing))]
     pub(crate) fn without_service(config: Config) -> Result<Self> {
-        let (resources, service) = (Arc::new(Resources::new(config)?), Some(Service::idle()?));
+        let resources = Arc::new(Resources::new(config)?);
+        let service = Some(Service::idle(resources.tasks.clone())?);
         Ok(Self(Arc::new(Parts { resources, service })))
     }
 

@@ -55,7 +55,7 @@ outcome!(Incoming, |completion, _| match completion.into_output() {
 
 impl<M: Mode> Drop for Listener<M> {
     fn drop(&mut self) {
-        _ = self.worker.enter().map(|mut engine| engine.stop_listening(Some(self.number)));
+        _ = self.worker.enter().map(|mut engine| engine.stop_listening(self.number));
     }
 }
 

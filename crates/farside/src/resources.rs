@@ -5,6 +5,8 @@ use std::sync::Arc;
 use crate::memory::buf::Pool;
 use crate::memory::grant::Grants;
 use crate::sys::Creator;
+use crate::sys::pool::ThreadPool;
+use crate::sys::tasks::Tasks;
 use crate::transport::verbs::route::Adapters;
 use crate::{Config, Result};
 
@@ -13,7 +15,19 @@ pub(crate) struct Resources {
     pub(crate) grants: Grants,
     pub(crate) pool: Arc<Pool>,
     pub(crate) adapters: Adapters,
+    /// What the service thread runs beside engines.
+    pub(crate) tasks: Arc<Tasks>,
+    pub(crate) pools: ThreadPools,
     pub(crate) creator: Creator,
+}
+
+/// Threads for what blocks. Each kind of work has its own, so that it waits for no other kind.
+pub(crate) struct ThreadPools {
+    pub(crate) names: ThreadPool,
+    pub(crate) secret: ThreadPool,
+    /// Two pools, because a client's negotiation of RDMA routes waits for a server's.
+    pub(crate) client_routes: ThreadPool,
+    pub(crate) server_routes: ThreadPool,
 }
 
 impl Resources {
@@ -25,6 +39,13 @@ impl Resources {
             grants: Grants::new()?,
             pool,
             adapters: Adapters::new(),
+            tasks: Arc::new(Tasks::new()?),
+            pools: ThreadPools {
+                names: ThreadPool::new("farside-resolve", 8),
+                secret: ThreadPool::new("farside-secret", 1),
+                client_routes: ThreadPool::new("farside-route", 16),
+                server_routes: ThreadPool::new("farside-route", 16),
+            },
             creator: Creator::now(),
         })
     }

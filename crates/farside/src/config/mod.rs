@@ -1,7 +1,7 @@
 //! Settings: the defaults, overridden by a file, then by the environment, then by code.
 
 mod file;
-mod secret;
+pub(crate) mod secret;
 mod setting;
 mod table;
 #[cfg(test)]

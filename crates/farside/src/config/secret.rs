@@ -73,6 +73,11 @@ impl Config {
         Ok(self.secret()?.and_then(|secret| secret.file))
     }
 
+    /// Whether [`secret`](Self::secret) reads a file, and so may block.
+    pub(crate) fn has_secret_in_file(&self) -> bool {
+        self.auth && self.secret.is_none()
+    }
+
     /// `None` if authentication is off.
     pub(crate) fn secret(&self) -> Result<Option<Secret>> {
         let secret = match (&self.secret, &self.secret_file) {

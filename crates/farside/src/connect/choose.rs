@@ -1,25 +1,25 @@
-//! Introductions, and the choice of the best transport that proves to work.
+//! The choice of the best transport that both ends allow, and that proves to work.
 
 use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
-use std::sync::Once;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Once};
+use std::time::Duration;
 
 use socket2::SockRef;
 
-use super::Connection;
-use super::auth::Role;
 use super::stream::Stream;
-use crate::protocol::handshake::Introduction;
+use super::waiter::Waiter;
+use super::{Connection, shm, verbs};
+use crate::error::{Error, ErrorKind, Result, contain_panic};
+use crate::protocol::handshake::{Parameters, Protocol, Role};
 use crate::resources::Resources;
 use crate::sys::Fd;
-use crate::transport::shm::{self, ShmLink};
+use crate::transport::shm::ShmLink;
 use crate::transport::tcp::TcpLink;
 use crate::transport::verbs::VerbsLink;
-use crate::transport::verbs::route::{self, Route};
-use crate::transport::{Link, Talk};
-use crate::{Error, ErrorKind, Result, Transport};
+use crate::transport::verbs::route::Route;
+use crate::transport::{Link, Transport};
 
 /// Why an endpoint does not use a transport that would have been better.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -44,6 +44,7 @@ pub(crate) struct Agreement {
     /// What the peer brought.
     pub(super) data: Vec<u8>,
     local_address: SocketAddr,
+    protocol: Protocol,
     choice: Choice,
     passed_over: Vec<PassedOver>,
     peer_timeout: Duration,
@@ -57,24 +58,26 @@ enum Choice {
 }
 
 /// Both ends call this once they are authenticated.
-pub(crate) fn agree(
-    resources: &Resources,
+pub(super) async fn agree(
+    resources: &Arc<Resources>,
     socket: Fd,
+    waiter: &Waiter,
     role: Role,
+    protocol: Protocol,
     data: &[u8],
-    deadline: Instant,
 ) -> Result<Agreement> {
     let config = &resources.config;
     let (address, local_address) =
         addresses(&socket).map_err(|cause| Error::system("read a socket's addresses", cause))?;
-    let mut stream = Stream { socket: socket.as_fd(), deadline };
-    let ours = Introduction {
+    let socket = Arc::new(socket);
+    let stream = Stream { socket: socket.as_fd(), waiter };
+    let ours = Parameters {
         peer_timeout: config.peer_timeout,
         transports: config.transports.clone(),
         data: data.to_vec(),
     };
-    stream.send(&ours.encode())?;
-    let theirs = Introduction::decode(&stream.recv()?)?;
+    stream.send(&ours.encode()).await?;
+    let theirs = Parameters::decode(&stream.recv().await?)?;
 
     let order = if role == Role::Client { &ours.transports } else { &theirs.transports };
     let mut passed_over = Vec::new();
@@ -86,29 +89,22 @@ pub(crate) fn agree(
             _ if !theirs.transports.contains(&transport) => {
                 Err("the peer's FARSIDE_TRANSPORTS does not allow it".into())
             }
-            Transport::Shm => shm::attach(role, &mut stream)?.map(Choice::Shm),
+            Transport::Shm => shm::attach(stream, role).await?.map(Choice::Shm),
             Transport::Verbs => {
-                let is_client = role == Role::Client;
-                let route = route::negotiate(
-                    &resources.adapters,
-                    config,
-                    is_client,
-                    &mut stream,
-                    local_address,
-                    address,
-                    deadline,
-                )?;
+                let ends = [local_address, address];
+                let route = verbs::negotiate(resources, &socket, waiter, role, ends).await?;
                 let allows_tcp =
                     [&ours, &theirs].iter().all(|side| side.transports.contains(&Transport::Tcp));
                 route.map(|routes| Choice::Verbs(routes, allows_tcp)).map_err(|unusable| {
                     static WARNED: Once = Once::new();
                     if unusable.had_active_port && ours.transports.last() != Some(&transport) {
-                        WARNED.call_once(|| {
+                        let warn = || {
                             tracing::warn!(
                                 "RDMA is not used with {address}, although a port is active: {}",
                                 unusable.reason
                             )
-                        });
+                        };
+                        WARNED.call_once(|| contain_panic(warn));
                     }
                     unusable.reason
                 })
@@ -117,9 +113,11 @@ pub(crate) fn agree(
         };
         match attempt {
             Ok(choice) => {
-                let Introduction { data, peer_timeout, .. } = theirs;
+                let Parameters { data, peer_timeout, .. } = theirs;
                 return Ok(Agreement {
-                    socket,
+                    socket: Arc::into_inner(socket)
+                        .expect("a negotiation that has ended holds no socket"),
+                    protocol,
                     address,
                     data,
                     local_address,
@@ -136,6 +134,15 @@ pub(crate) fn agree(
         ErrorKind::Unreachable,
         format!("no allowed transport works: {}", reasons.join("; ")),
     ))
+}
+
+/// For the fuzzer: the same on the calling thread.
+#[cfg(any(test, fuzzing))]
+pub(crate) fn agree_blocking(resources: Resources, socket: Fd, role: Role) -> Result<()> {
+    let (waiter, resources) =
+        (Waiter::new(None, resources.config.connect_timeout), resources.into());
+    super::waiter::block_on(agree(&resources, socket, &waiter, role, Protocol::NEWEST, &[]))
+        .map(drop)
 }
 
 /// The client's transports in its order. Those that it forbids stand where they usually would, so
@@ -160,7 +167,16 @@ fn addresses(socket: &Fd) -> std::io::Result<(SocketAddr, SocketAddr)> {
 
 impl Agreement {
     pub(super) fn into_connection(self) -> Connection {
-        let Self { socket, address, local_address, choice, passed_over, peer_timeout, .. } = self;
+        let Self {
+            socket,
+            protocol,
+            address,
+            local_address,
+            choice,
+            passed_over,
+            peer_timeout,
+            ..
+        } = self;
         let (transport, paths, link) = match choice {
             Choice::Shm(link) => (Transport::Shm, Vec::new(), Link::Shm(link)),
             Choice::Verbs(routes, allows_tcp) => (
@@ -173,6 +189,15 @@ impl Agreement {
             }
             Choice::Tcp => (Transport::Tcp, Vec::new(), Link::Tcp(TcpLink::new(socket))),
         };
-        Connection { link, transport, address, local_address, paths, passed_over, peer_timeout }
+        Connection {
+            link,
+            transport,
+            protocol,
+            address,
+            local_address,
+            paths,
+            passed_over,
+            peer_timeout,
+        }
     }
 }

@@ -1,31 +1,32 @@
 //! The client's side of a handshake.
 
+use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::Instant;
 
-use rustix::event::PollFlags;
 use rustix::io::Errno;
 use socket2::{Domain, SockRef, Socket, Type};
 
-use super::auth::{Role, authenticate};
 use super::stream::Stream;
-use super::{ACCEPTED, Connection, LONGEST_DATA, REJECTED, choose, spawn};
-use crate::error::printable;
+use super::waiter::{Ready, Waiter};
+use super::{ACCEPTED, Connection, LONGEST_DATA, REJECTED, auth, choose, ports};
+use crate::address;
+use crate::error::{Error, ErrorKind, Result, printable};
+use crate::protocol::handshake::Role;
 use crate::protocol::violation;
 use crate::resources::Resources;
 use crate::sys::Fd;
-use crate::transport::Talk;
-use crate::{Error, ErrorKind, Result, address};
+use crate::sys::future::{Spawned, spawn};
 
-/// Connects on a new thread, which gives the outcome to `deliver`.
+/// Starts to connect. The service thread gives the outcome to `deliver`, unless the handle is dropped
+/// first, which closes the socket.
 pub(crate) fn dial(
-    resources: Arc<Resources>,
+    resources: &Arc<Resources>,
     address: &str,
     data: &[u8],
     deliver: impl FnOnce(Result<Connection>) + Send + 'static,
-) -> Result<()> {
+) -> Result<Spawned> {
     address::parse(address)?;
     if data.len() > LONGEST_DATA {
         let text = format!(
@@ -34,26 +35,36 @@ pub(crate) fn dial(
         );
         return Err(Error::new(ErrorKind::LimitExceeded, text));
     }
-    let (address, data) = (address.to_owned(), data.to_vec());
-    spawn(move || {
-        let outcome = shake_hands(&resources, &address, &data);
-        drop(resources);
+    let (own, address, data) = (resources.clone(), address.to_owned(), data.to_vec());
+    Ok(spawn(&resources.tasks, |task| async move {
+        let waiter = Waiter::new(Some(task), own.config.connect_timeout);
+        let outcome = shake_hands(&own, &waiter, &address, &data).await;
         deliver(
             outcome.map_err(|error| error.context(format_args!("cannot connect to {address}"))),
         );
-    })
+    }))
 }
 
-fn shake_hands(resources: &Resources, address: &str, data: &[u8]) -> Result<Connection> {
-    let deadline = Instant::now() + resources.config.connect_timeout;
-    let socket = reach_any(&address::resolve(address)?, deadline)?;
-    authenticate(socket.as_fd(), Role::Client, &resources.config, deadline)?;
-    let agreement = choose::agree(resources, socket, Role::Client, data, deadline)?;
-    let verdict = Stream { socket: agreement.socket.as_fd(), deadline }.recv().map_err(|error| match error.kind() {
-        ErrorKind::TimedOut => {
-            Error::new(ErrorKind::TimedOut, "it listens, but did not accept in time (have it call accept, or raise FARSIDE_CONNECT_TIMEOUT)")
+async fn shake_hands(
+    resources: &Arc<Resources>,
+    waiter: &Waiter,
+    address: &str,
+    data: &[u8],
+) -> Result<Connection> {
+    let socket = reach_any(&resolve(resources, waiter, address).await?, waiter).await?;
+    let stream = Stream { socket: socket.as_fd(), waiter };
+    let protocol = auth::greet(resources, stream, Role::Client).await?;
+    let agreement = choose::agree(resources, socket, waiter, Role::Client, protocol, data).await?;
+    let verdict = Stream { socket: agreement.socket.as_fd(), waiter }.recv().await;
+    let verdict = verdict.map_err(|error| match error.kind() {
+        ErrorKind::TimedOut => Error::new(
+            ErrorKind::TimedOut,
+            "it listens, but did not accept in time \
+             (have it call accept, or raise FARSIDE_CONNECT_TIMEOUT)",
+        ),
+        ErrorKind::PeerLost => {
+            Error::new(ErrorKind::Rejected, "it hung up without accepting (see its log)")
         }
-        ErrorKind::PeerLost => Error::new(ErrorKind::Rejected, "it hung up without accepting (see its log)"),
         _ => error,
     })?;
     match verdict.split_first() {
@@ -66,13 +77,21 @@ fn shake_hands(resources: &Resources, address: &str, data: &[u8]) -> Result<Conn
     }
 }
 
+async fn resolve(resources: &Resources, waiter: &Waiter, text: &str) -> Result<Vec<SocketAddr>> {
+    let address = address::parse(text)?;
+    if let Ok(ip) = address.host.parse() {
+        return Ok(vec![SocketAddr::new(ip, address.port)]);
+    }
+    let late = "the name was not resolved in time (check the name servers, or give an IP address)";
+    let text = text.to_owned();
+    waiter.offload(&resources.pools.names, late, move || address::resolve(&text)).await
+}
+
 /// Tries a name's addresses in turn, each with a share of the time.
-fn reach_any(addresses: &[SocketAddr], deadline: Instant) -> Result<Fd> {
+async fn reach_any(addresses: &[SocketAddr], waiter: &Waiter) -> Result<Fd> {
     let mut failures = Vec::new();
     for (tried, &address) in addresses.iter().enumerate() {
-        let share =
-            deadline.saturating_duration_since(Instant::now()) / (addresses.len() - tried) as u32;
-        match reach(address, Instant::now() + share) {
+        match reach(address, &waiter.share((addresses.len() - tried) as u32)).await {
             Ok(socket) => return Ok(socket),
             Err(error) if error.kind() == ErrorKind::LimitExceeded || addresses.len() == 1 => {
                 return Err(error);
@@ -83,7 +102,7 @@ fn reach_any(addresses: &[SocketAddr], deadline: Instant) -> Result<Fd> {
     Err(Error::new(ErrorKind::Unreachable, failures.join("; ")))
 }
 
-fn reach(address: SocketAddr, deadline: Instant) -> Result<Fd> {
+async fn reach(address: SocketAddr, waiter: &Waiter) -> Result<Fd> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None);
     let socket = Fd::new(socket.map_err(|cause| Error::system("create a socket", cause))?);
     let attempt = || match rustix::net::connect(&socket, &address) {
@@ -91,18 +110,30 @@ fn reach(address: SocketAddr, deadline: Instant) -> Result<Fd> {
         Err(Errno::ISCONN) => Ok(Ok(())),
         outcome => Ok(outcome),
     };
+    let reached = Stream { socket: socket.as_fd(), waiter }.retry(Ready::ToWrite, attempt).await;
     // Where nobody listens, the kernel may choose the same port for our end, and join the two.
     let own = || SockRef::from(&socket).local_addr().ok()?.as_socket();
-    let is_itself = || own() == Some(address);
-    let reached = (Stream { socket: socket.as_fd(), deadline }).retry(PollFlags::OUT, attempt);
-    let why = match reached.map(|outcome| if is_itself() { Err(Errno::CONNREFUSED) } else { outcome }) {
+    let reached = reached
+        .map(|outcome| if own() == Some(address) { Err(Errno::CONNREFUSED) } else { outcome });
+    let unreachable = |why: &str| Error::new(ErrorKind::Unreachable, why);
+    match reached {
         Ok(Ok(())) => {
             _ = SockRef::from(&socket).set_tcp_nodelay(true);
-            return Ok(socket);
+            Ok(socket)
         }
-        Ok(Err(Errno::CONNREFUSED)) => "the connection was refused (start the listener first, and check the port)".into(),
-        Ok(Err(cause)) => format!("{} (check the address and the routes to it)", std::io::Error::from(cause)),
-        Err(_) => "nothing answered in time (check the address and any firewall, or raise FARSIDE_CONNECT_TIMEOUT)".into(),
-    };
-    Err(Error::new(ErrorKind::Unreachable, why))
+        Ok(Err(Errno::CONNREFUSED)) => Err(unreachable(
+            "the connection was refused (start the listener first, and check the port)",
+        )),
+        Ok(Err(cause)) => {
+            let cause = io::Error::from(cause);
+            Err(ports::lacking_to_connect(address, &cause).unwrap_or_else(|| {
+                unreachable(&format!("{cause} (check the address and the routes to it)"))
+            }))
+        }
+        Err(error) if error.kind() == ErrorKind::TimedOut => Err(unreachable(
+            "nothing answered in time \
+             (check the address and any firewall, or raise FARSIDE_CONNECT_TIMEOUT)",
+        )),
+        Err(error) => Err(error),
+    }
 }

@@ -4,14 +4,14 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::choose::Agreement;
 use super::stream::Stream;
+use super::waiter::{Waiter, block_on};
 use super::{ACCEPTED, Connection, LONGEST_DATA, REJECTED};
 use crate::resources::Resources;
 use crate::sys::wait_readable;
-use crate::transport::Talk;
 use crate::{Error, ErrorKind, Result};
 
 /// A caller that has proved the secret. Any worker of the same context may
@@ -57,7 +57,8 @@ impl Incoming {
     /// The socket is empty, so this does not wait.
     fn answer(&self, message: &[u8]) -> Result<()> {
         self.0.1.creator.check()?;
-        Stream { socket: self.0.0.socket.as_fd(), deadline: Instant::now() }.send(message)
+        let waiter = &Waiter::new(None, Duration::ZERO);
+        block_on(Stream { socket: self.0.0.socket.as_fd(), waiter }.send(message))
     }
 }
 

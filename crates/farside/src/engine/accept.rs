@@ -1,153 +1,146 @@
-//! Listeners and connects, as far as the engine sees them. Handshakes run on threads of their own.
+//! Listeners and connects, as far as the engine sees them.
+//!
+//! Handshakes run outside the engine, on the service thread, and report to it by mail.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
+use super::Engine;
 use super::mailbox::Mail;
-use super::operations::{OperationId, Output, Purpose};
+use super::operations::{OperationId, Operations, Output, Purpose};
 use super::peer::PeerId;
-use super::{Engine, token};
-use crate::connect::{Connection, Incoming, Reception, dial};
-use crate::sys::Interest;
-use crate::{Error, ErrorKind, Result};
+use crate::connect::{Acceptor, Connection, Incoming, ListeningSocket, dial};
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys::future::Spawned;
 
-/// How long callers are left in the kernel's queue when there is no room for them.
-const PAUSE: Duration = Duration::from_millis(20);
+/// An engine's connects in progress, and its listeners.
+#[derive(Default)]
+pub(super) struct Handshakes {
+    connects: BTreeMap<OperationId, Spawned>,
+    listeners: BTreeMap<u64, Listening>,
+    last_listener: u64,
+}
 
-pub(super) struct Listening {
-    number: u64,
-    reception: Reception,
-    /// Callers that have proved themselves.
-    callers: VecDeque<Incoming>,
+struct Listening {
+    acceptor: Acceptor,
     waiters: VecDeque<OperationId>,
-    paused_until: Option<Instant>,
+}
+
+/// What a handshake reports.
+pub(crate) enum HandshakeEvent {
+    Connected(OperationId, Result<Box<Connection>>),
+    /// The listener with this number has a caller.
+    Called(u64),
+}
+
+impl Handshakes {
+    /// If the operation is a connect, ends its handshake and closes its socket.
+    pub(super) fn cancel(&mut self, operation: OperationId) {
+        self.connects.remove(&operation);
+    }
+
+    /// Ends every connect and listener.
+    pub(super) fn stop(&mut self, operations: &mut Operations) {
+        while let Some((operation, _)) = self.connects.pop_first() {
+            operations.fail(operation, Error::new(ErrorKind::Closed, "the worker was dropped"));
+        }
+        while let Some((_, listener)) = self.listeners.pop_first() {
+            listener.stop(operations);
+        }
+    }
+
+    /// Takes back the caller of a request that was dropped.
+    pub(super) fn put_back(&mut self, number: u64, caller: Incoming, operations: &mut Operations) {
+        if let Some(listener) = self.listeners.get(&number) {
+            listener.acceptor.put_back(caller);
+        }
+        self.pair_callers(number, operations);
+    }
+
+    fn pair_callers(&mut self, number: u64, operations: &mut Operations) {
+        let Some(listener) = self.listeners.get_mut(&number) else { return };
+        while let Some(&operation) = listener.waiters.front() {
+            if operations.pending(operation).is_some() {
+                let Some(caller) = listener.acceptor.next_caller() else { return };
+                operations.deliver(operation, Output::Caller(number, caller));
+            }
+            listener.waiters.pop_front();
+        }
+    }
+}
+
+impl Listening {
+    fn stop(self, operations: &mut Operations) {
+        for operation in self.waiters {
+            operations.fail(operation, Error::new(ErrorKind::Closed, "the listener was dropped"));
+        }
+    }
 }
 
 impl Engine {
     pub(crate) fn connect(&mut self, address: &str, data: &[u8]) -> Result<OperationId> {
-        let operation = self.operations.begin(PeerId::NONE, Purpose::Waiting);
-        let mailbox = Arc::downgrade(&self.mailbox);
-        let dialling = dial(self.resources.clone(), address, data, move |connection| {
-            mailbox.upgrade().inspect(|mailbox| {
-                mailbox.post(Mail::Connected(operation, connection.map(Box::new)))
-            });
-        });
-        if let Err(error) = dialling {
-            self.operations.fail(operation, error);
+        let (operation, report) =
+            (self.operations.begin(PeerId::NONE, Purpose::Waiting), self.reporter());
+        let deliver = move |outcome: Result<Connection>| {
+            report(HandshakeEvent::Connected(operation, outcome.map(Box::new)))
+        };
+        match dial(&self.resources, address, data, deliver) {
+            Ok(task) => _ = self.handshakes.connects.insert(operation, task),
+            Err(error) => self.operations.fail(operation, error),
         }
         Ok(operation)
     }
 
-    pub(super) fn on_connected(
-        &mut self,
-        operation: OperationId,
-        connection: Result<Box<Connection>>,
-    ) {
-        match connection.and_then(|connection| self.attach(*connection)) {
-            Ok(info) => self
-                .operations
-                .deliver(operation, Output::Endpoint(info))
-                .map_or((), |unwanted| self.dispose(unwanted)),
-            Err(error) => self.operations.fail(operation, error),
-        }
-    }
-
     /// Returns the listener's number.
-    pub(crate) fn listen(&mut self, reception: Reception) -> Result<u64> {
-        self.listens += 1;
-        let number = self.listens;
-        self.mailbox.descriptors.add(&reception, token::LISTENER + number, Interest::IN)?;
-        let (callers, waiters) = Default::default();
-        self.listeners.push(Listening { number, reception, callers, waiters, paused_until: None });
-        Ok(number)
+    pub(crate) fn listen(&mut self, socket: ListeningSocket) -> u64 {
+        self.handshakes.last_listener += 1;
+        let (number, report) = (self.handshakes.last_listener, self.reporter());
+        let notify = move || report(HandshakeEvent::Called(number));
+        let acceptor = Acceptor::start(&self.resources, socket, notify);
+        self.handshakes.listeners.insert(number, Listening { acceptor, waiters: VecDeque::new() });
+        number
     }
 
-    /// Stops one listener, or all.
-    pub(crate) fn stop_listening(&mut self, number: Option<u64>) {
-        for listener in self
-            .listeners
-            .extract_if(.., |listener| number.is_none_or(|number| number == listener.number))
-        {
-            self.mailbox.descriptors.remove(&listener.reception);
-            for operation in listener.waiters {
-                self.operations
-                    .fail(operation, Error::new(ErrorKind::Closed, "the listener was dropped"));
-            }
+    pub(crate) fn stop_listening(&mut self, number: u64) {
+        if let Some(listener) = self.handshakes.listeners.remove(&number) {
+            listener.stop(&mut self.operations);
         }
-    }
-
-    pub(super) fn admit_callers(&mut self, number: u64) {
-        let Some(listener) = self.listeners.iter_mut().find(|listener| listener.number == number)
-        else {
-            return;
-        };
-        listener.callers.retain(Incoming::is_waiting);
-        let mailbox = Arc::downgrade(&self.mailbox);
-        let has_room = listener.reception.admit(listener.callers.len(), move |incoming| {
-            mailbox.upgrade().inspect(|mailbox| mailbox.post(Mail::Caller(number, incoming)));
-        });
-        if !has_room {
-            let until = *listener.paused_until.insert(Instant::now() + PAUSE);
-            self.mailbox.descriptors.change(
-                &listener.reception,
-                token::LISTENER + number,
-                Interest::empty(),
-            );
-            self.wake_at(until);
-        }
-    }
-
-    /// Returns when the next pause ends.
-    pub(super) fn resume_listeners(&mut self, now: Instant) -> Option<Instant> {
-        for listener in &mut self.listeners {
-            if listener.paused_until.take_if(|until| *until <= now).is_some() {
-                self.mailbox.descriptors.change(
-                    &listener.reception,
-                    token::LISTENER + listener.number,
-                    Interest::IN,
-                );
-            }
-        }
-        self.listeners.iter().filter_map(|listener| listener.paused_until).min()
     }
 
     pub(crate) fn await_caller(&mut self, number: u64) -> OperationId {
         let operation = self.operations.begin(PeerId::NONE, Purpose::Waiting);
-        if let Some(listener) = self.listeners.iter_mut().find(|listener| listener.number == number)
-        {
-            listener.waiters.retain(|&waiter| self.operations.pending(waiter).is_some());
-            listener.waiters.push_back(operation);
+        if let Some(Listening { waiters, .. }) = self.handshakes.listeners.get_mut(&number) {
+            // Sweeping out cancelled waits only before the queue grows keeps the cost linear.
+            if waiters.len() == waiters.capacity() {
+                waiters.retain(|&waiter| self.operations.pending(waiter).is_some());
+                waiters.reserve(waiters.len());
+            }
+            waiters.push_back(operation);
         }
-        self.pair_callers(number);
+        self.handshakes.pair_callers(number, &mut self.operations);
         operation
     }
 
-    /// With `is_back`, the caller comes from a request that was dropped, and keeps its turn.
-    pub(super) fn on_caller(&mut self, number: u64, incoming: Incoming, is_back: bool) {
-        match self.listeners.iter_mut().find(|listener| listener.number == number) {
-            Some(listener) if is_back => listener.callers.push_front(incoming),
-            Some(listener) => listener.callers.push_back(incoming),
-            None => return,
+    pub(super) fn on_handshake(&mut self, event: HandshakeEvent) {
+        match event {
+            HandshakeEvent::Called(number) => {
+                self.handshakes.pair_callers(number, &mut self.operations)
+            }
+            HandshakeEvent::Connected(operation, outcome) => {
+                self.handshakes.connects.remove(&operation);
+                match outcome.and_then(|connection| self.attach(*connection)) {
+                    Ok(info) => self
+                        .operations
+                        .deliver(operation, Output::Endpoint(info))
+                        .map_or((), |unwanted| self.dispose(unwanted)),
+                    Err(error) => self.operations.fail(operation, error),
+                }
+            }
         }
-        self.pair_callers(number);
     }
 
-    fn pair_callers(&mut self, number: u64) {
-        let Some(listener) = self.listeners.iter_mut().find(|listener| listener.number == number)
-        else {
-            return;
-        };
-        while let Some(&operation) = listener.waiters.front() {
-            if self.operations.pending(operation).is_some() {
-                let Some(caller) =
-                    std::iter::from_fn(|| listener.callers.pop_front()).find(Incoming::is_waiting)
-                else {
-                    return;
-                };
-                self.operations.deliver(operation, Output::Caller(number, caller));
-            }
-            listener.waiters.pop_front();
-        }
+    fn reporter(&self) -> impl Fn(HandshakeEvent) + Send + Sync + use<> {
+        let mailbox = Arc::downgrade(&self.mailbox);
+        move |event| _ = mailbox.upgrade().map(|mailbox| mailbox.post(Mail::Handshake(event)))
     }
 }

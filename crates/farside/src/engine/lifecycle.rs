@@ -24,6 +24,7 @@ impl Engine {
         let Connection {
             link,
             transport,
+            protocol,
             address,
             local_address,
             paths,
@@ -61,7 +62,7 @@ impl Engine {
         // A new doorbell is not armed yet, and an engine that never was has no ticks.
         self.disarm();
         self.operations.aftermath = true;
-        contain_panic(|| tracing::debug!(peer = %info, "connected"));
+        contain_panic(|| tracing::debug!(peer = %info, ?protocol, "connected"));
         Ok(info)
     }
 
@@ -121,7 +122,7 @@ impl Engine {
 
     /// Starts to close every endpoint and stops listening. True once none is left open.
     pub(crate) fn close_all(&mut self) -> bool {
-        self.stop_listening(None);
+        self.handshakes.stop(&mut self.operations);
         let open: Vec<_> = self
             .peers
             .iter()

@@ -10,11 +10,10 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::operations::OperationId;
+use super::accept::HandshakeEvent;
 use super::peer::PeerId;
 use super::token;
 use crate::Result;
-use crate::connect::{Connection, Incoming};
 use crate::memory::grant::Observer;
 use crate::sys::{EventFd, Interest, Poller, Timer, lock};
 
@@ -29,9 +28,7 @@ pub(crate) mod attention {
 }
 
 pub(crate) enum Mail {
-    Connected(OperationId, Result<Box<Connection>>),
-    /// For the listener with this number.
-    Caller(u64, Incoming),
+    Handshake(HandshakeEvent),
     /// A grant has ended that this peer holds under this handle.
     Retired(PeerId, u64),
 }

@@ -60,8 +60,6 @@ mod token {
     pub(super) const TIMER: u64 = 1;
     /// Plus a station's place in the fabric.
     pub(super) const ADAPTER: u64 = 2;
-    /// Plus a listener's number.
-    pub(super) const LISTENER: u64 = 1 << 62;
     /// Plus a peer's id.
     pub(super) const PEER: u64 = 1 << 63;
 }
@@ -108,9 +106,7 @@ pub(crate) struct Engine {
     /// Whether a thread is running them.
     is_calling: bool,
 
-    listeners: Vec<accept::Listening>,
-    /// Counts listeners made.
-    listens: u64,
+    handshakes: accept::Handshakes,
     watches: watch::Watches,
     deadlines: BTreeSet<(Instant, OperationId)>,
     timer: Timer,
@@ -151,8 +147,7 @@ impl Engine {
             handlers: HashSet::default(),
             calls: VecDeque::new(),
             is_calling: false,
-            listeners: Vec::new(),
-            listens: 0,
+            handshakes: accept::Handshakes::default(),
             watches: watch::Watches::default(),
             deadlines: BTreeSet::new(),
             timer,

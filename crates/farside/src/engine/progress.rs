@@ -86,7 +86,6 @@ impl Engine {
             self.disarm();
             match token {
                 token::PEER.. => self.on_socket(PeerId(token - token::PEER), events),
-                token::LISTENER.. => self.admit_callers(token - token::LISTENER),
                 token::ADAPTER.. => self
                     .fabric
                     .acknowledge((token - token::ADAPTER) as usize, &self.mailbox.descriptors),
@@ -101,8 +100,7 @@ impl Engine {
         self.disarm();
         for mail in self.mailbox.collect() {
             match mail {
-                Mail::Connected(operation, connection) => self.on_connected(operation, connection),
-                Mail::Caller(listener, incoming) => self.on_caller(listener, incoming, false),
+                Mail::Handshake(event) => self.on_handshake(event),
                 Mail::Retired(peer, handle) => self.announce_retirement(peer, handle),
             }
         }
@@ -119,8 +117,7 @@ impl Engine {
     fn on_timer(&mut self) {
         self.timer_at = None;
         let now = Instant::now();
-        let wanted =
-            [self.beat_if_due(now), self.expire_deadlines(now), self.resume_listeners(now)];
+        let wanted = [self.beat_if_due(now), self.expire_deadlines(now)];
         match wanted.into_iter().flatten().chain(self.timer_at.take()).min() {
             Some(when) => self.wake_at(when),
             None => self.timer.set(None),

@@ -142,6 +142,7 @@ impl Engine {
             if operation.purpose == Purpose::Posted {
                 self.receives.remove(id.index);
             }
+            self.handshakes.cancel(id);
             self.operations.fail(id, why);
         } else if let Some(offer) = operation.extra().offer
             && operation.extra().stop.replace(why).is_none()
@@ -195,7 +196,9 @@ impl Engine {
             Output::Endpoint(info) => self.drop_handle(info.id),
             Output::UnpackedKey(key) if key.holds() => self.end_key(key.peer, key.handle),
             Output::UnpackedKey(_) => {}
-            Output::Caller(listener, incoming) => self.on_caller(listener, incoming, true),
+            Output::Caller(listener, incoming) => {
+                self.handshakes.put_back(listener, incoming, &mut self.operations)
+            }
         }
     }
 

@@ -44,6 +44,7 @@ impl Node {
         let connection = Connection {
             transport: if matches!(link, Link::Shm(_)) { Transport::Shm } else { Transport::Tcp },
             link,
+            protocol: crate::protocol::handshake::Protocol::NEWEST,
             address,
             local_address: address,
             paths: Vec::new(),

@@ -12,7 +12,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use zerocopy::IntoBytes;
 
 use super::assert_fit_for_a_terminal;
-use crate::connect::agree;
+use crate::connect::agree_blocking;
 use crate::connect::auth::{Role, authenticate};
 use crate::protocol::handshake::Hello;
 use crate::resources::Resources;
@@ -45,7 +45,7 @@ pub fn handshake(input: &[u8]) {
     let deadline = Instant::now() + Duration::from_secs(60);
     let outcome = authenticate(ours.as_fd(), role, &config, deadline).and_then(|()| {
         assert!(!has_secret, "a stranger was let in");
-        agree(&Resources::new(config)?, Fd::new(ours), role, &[], deadline)
+        agree_blocking(Resources::new(config)?, Fd::new(ours), role)
     });
     if let Err(error) = outcome {
         assert_ne!(error.kind(), ErrorKind::TimedOut, "it waited after the stream's end");

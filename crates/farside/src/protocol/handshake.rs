@@ -12,8 +12,8 @@ use super::violation;
 use crate::{Error, ErrorKind, Result, Transport};
 
 pub(crate) const MAGIC: [u8; 8] = *b"farside\0";
-/// The oldest and newest protocol versions that this build speaks.
-const VERSIONS: (u16, u16) = (1, 1);
+/// The oldest protocol version that this build speaks.
+const OLDEST: u16 = 2;
 const NO_SECRET: u8 = 0;
 const SHARED_SECRET: u8 = 1;
 
@@ -24,6 +24,20 @@ pub(crate) enum Role {
     Server,
 }
 
+/// What the two ends of a connection have agreed to speak.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Protocol {
+    /// The newest that both know.
+    pub(crate) version: u16,
+    /// A bit for each optional ability that both have. None is defined yet.
+    pub(crate) features: u64,
+}
+
+impl Protocol {
+    /// All that this build can offer.
+    pub(crate) const NEWEST: Self = Self { version: 2, features: 0 };
+}
+
 /// This layout is the same in every version.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -31,7 +45,6 @@ pub(crate) struct Hello {
     magic: [u8; 8],
     oldest: U16,
     newest: U16,
-    /// Optional abilities. None is defined, and unknown ones are ignored.
     features: U64,
     method: u8,
     nonce: [u8; 32],
@@ -41,32 +54,42 @@ impl Hello {
     pub(crate) fn new(has_secret: bool, nonce: [u8; 32]) -> Self {
         Self {
             magic: MAGIC,
-            oldest: VERSIONS.0.into(),
-            newest: VERSIONS.1.into(),
-            features: 0.into(),
+            oldest: OLDEST.into(),
+            newest: Protocol::NEWEST.version.into(),
+            features: Protocol::NEWEST.features.into(),
             method: if has_secret { SHARED_SECRET } else { NO_SECRET },
             nonce,
         }
     }
 
-    /// Checks that the two ends can talk. Both reach the same verdict.
-    pub(crate) fn agree(&self, peer: &Self) -> Result<()> {
-        let (oldest, newest) = (peer.oldest.get(), peer.newest.get());
-        if oldest.max(VERSIONS.0) > newest.min(VERSIONS.1) {
-            let (first, last) = VERSIONS;
+    /// What the two ends will speak, if they can talk. Both reach the same verdict.
+    pub(crate) fn agree(&self, peer: &Self) -> Result<Protocol> {
+        let version = self.newest.get().min(peer.newest.get());
+        if version < self.oldest.get().max(peer.oldest.get()) {
+            let older = if version < self.oldest.get() { "at the peer" } else { "on this side" };
             let text = format!(
-                "the peer speaks protocol versions {oldest} to {newest}, and this side {first} to {last} (upgrade the older farside)"
+                "the peer speaks protocol {}, and this side {} (upgrade farside {older})",
+                peer.versions(),
+                self.versions()
             );
             return Err(Error::new(ErrorKind::Protocol, text));
         }
+        let features = self.features.get() & peer.features.get();
         let why = match (self.method, peer.method) {
-            (ours, theirs) if ours == theirs => return Ok(()),
+            (ours, theirs) if ours == theirs => return Ok(Protocol { version, features }),
             (NO_SECRET, _) => "the peer demands a secret, and this side has FARSIDE_AUTH=off",
             (_, NO_SECRET) => "this side demands a secret, and the peer has FARSIDE_AUTH=off",
             _ => "the peer authenticates in a way that this farside does not know",
         };
         let text = format!("{why} (give FARSIDE_AUTH the same value on both sides)");
         Err(Error::new(ErrorKind::Authentication, text))
+    }
+
+    fn versions(&self) -> String {
+        match (self.oldest.get(), self.newest.get()) {
+            (oldest, newest) if oldest == newest => format!("version {newest}"),
+            (oldest, newest) => format!("versions {oldest} to {newest}"),
+        }
     }
 }
 
@@ -91,7 +114,7 @@ pub(crate) fn proof(secret: &[u8; 32], role: Role, client: &Hello, server: &Hell
 
 /// What each end says of itself once it is authenticated.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Introduction {
+pub(crate) struct Parameters {
     pub(crate) peer_timeout: Duration,
     /// Those that it allows, best first.
     pub(crate) transports: Vec<Transport>,
@@ -99,7 +122,7 @@ pub(crate) struct Introduction {
     pub(crate) data: Vec<u8>,
 }
 
-impl Introduction {
+impl Parameters {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let millis = u32::try_from(self.peer_timeout.as_millis()).unwrap_or(u32::MAX);
         let mut bytes = millis.to_le_bytes().to_vec();
@@ -114,7 +137,8 @@ impl Introduction {
             let (&count, rest) = rest.split_first()?;
             Some((u32::from_le_bytes(*millis), rest.split_at_checked(count.into())?))
         });
-        let (millis, (codes, data)) = parts.ok_or_else(|| violation("a malformed introduction"))?;
+        let (millis, (codes, data)) =
+            parts.ok_or_else(|| violation("malformed handshake parameters"))?;
         let mut transports = Vec::new();
         for &transport in codes.iter().filter_map(|&code| Transport::ALL.get(usize::from(code))) {
             if !transports.contains(&transport) {
@@ -126,5 +150,24 @@ impl Introduction {
             transports,
             data: data.to_vec(),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_ends_keep_the_newest_common_version_and_the_common_features() {
+        let hello = |oldest: u16, newest: u16, features: u64| Hello {
+            oldest: oldest.into(),
+            newest: newest.into(),
+            features: features.into(),
+            ..Hello::new(true, [0; 32])
+        };
+        let (older, newer) = (hello(2, 4, 0b011), hello(3, 7, 0b110));
+        let agreed = Protocol { version: 4, features: 0b010 };
+        assert_eq!([older.agree(&newer).unwrap(), newer.agree(&older).unwrap()], [agreed; 2]);
+        assert_eq!(Hello::new(true, [0; 32]).agree(&hello(1, 99, !0)).unwrap(), Protocol::NEWEST);
     }
 }

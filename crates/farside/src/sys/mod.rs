@@ -2,11 +2,13 @@
 
 #[allow(dead_code, reason = "for teams")]
 pub(crate) mod biased_lock;
+pub(crate) mod deadline;
 mod events;
 mod fd;
+pub(crate) mod future;
 mod mapping;
-#[allow(dead_code)]
 pub(crate) mod pool;
+pub(crate) mod tasks;
 pub(crate) mod thread;
 
 pub(crate) use events::{EventFd, Interest, Poller, Timer, wait_readable, wait_ready};

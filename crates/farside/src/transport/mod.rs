@@ -15,7 +15,7 @@ pub use kind::Transport;
 use rustix::net::{RecvFlags, SendFlags};
 use shm::ShmLink;
 use tcp::TcpLink;
-pub(crate) use verbs::route::{Path, Talk};
+pub(crate) use verbs::route::Path;
 use verbs::{Fabric, VerbsLink};
 
 use crate::memory::shared::Span;

@@ -18,7 +18,7 @@ pub(crate) use inner::{Handle, WorkerInner};
 pub use mode::{Keepable, Local, Mode, Shared};
 use wait::{Pace, poll_until};
 
-use crate::connect::Reception;
+use crate::connect::ListeningSocket;
 use crate::engine::peer::PeerId;
 use crate::message::{self, USER_SPACE};
 use crate::sys::EventFd;
@@ -64,9 +64,9 @@ impl<M: Mode> Worker<M> {
     /// free one, and `[::]` every address of both families.
     pub fn listen(&self, address: impl fmt::Display) -> Result<Listener<M>> {
         self.0.core.creator().check()?;
-        let reception = Reception::new(self.context().0.resources.clone(), &address.to_string())?;
-        let address = reception.address;
-        let number = self.0.enter()?.listen(reception)?;
+        let socket = ListeningSocket::bind(&self.context().0.resources, &address.to_string())?;
+        let address = socket.address;
+        let number = self.0.enter()?.listen(socket);
         Ok(Listener::new(self.0.clone(), number, address))
     }
 

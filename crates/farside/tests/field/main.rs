@@ -5,6 +5,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod connects;
 mod containers;
 mod forks;
 mod gauges;

@@ -70,7 +70,7 @@ fn a_crowd_of_silent_strangers_makes_way_for_a_peer() {
         if process.rank == 0 {
             let (before, listener) = (Holdings::now(), process.listen(&worker));
             let peer = listener.accept().unwrap();
-            assert!(status("self", "Threads") < 256 + 8);
+            assert!(status("self", "Threads") < 8);
             process.barrier();
             drop((peer, listener));
             before.await_again();
@@ -119,7 +119,7 @@ fn call_impostor(process: &Process, words: &[u8]) -> farside::Result<farside::En
 fn both_sides_say_which_versions_they_speak() {
     Test::on(Transport::Tcp).run(1, |process| {
         keep_warnings();
-        let words = "versions 9 to 9, and this side 1 to 1";
+        let words = "version 9, and this side version 2 (upgrade farside on this side)";
         let worker = process.context().worker().unwrap();
         let listener = worker.listen(SocketAddr::new(process.ip(), 0)).unwrap();
         await_hang_up(call(listener.local_addr(), &hello_of_version_9()));

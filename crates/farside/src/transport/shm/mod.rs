@@ -1,6 +1,6 @@
 //! Frames through shared memory: a ring each way, and a Unix socket beside them.
 
-mod attach;
+pub(crate) mod attach;
 pub(crate) mod doorbell;
 #[cfg(test)]
 mod model;
@@ -15,7 +15,6 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use rustix::io::Errno;
 
-pub(crate) use attach::attach;
 use ring::{Reader, Shape, Words, Writer};
 use socket::Socket;
 

@@ -1,7 +1,5 @@
-//! A context's service thread. It advances engines whose owners are away, runs the tasks of teams,
-//! and sleeps otherwise.
-
-mod tasks;
+//! A context's service thread. It advances engines whose owners are away, runs handshakes and the
+//! tasks of teams, and sleeps otherwise.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -10,13 +8,13 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use slab::Slab;
-pub(crate) use tasks::Task;
-use tasks::Tasks;
 
 use crate::engine::mailbox::{Mailbox, TICK, attention};
 use crate::engine::{Core, Entered};
 use crate::error::{Error, Result};
 use crate::resources::Resources;
+pub(crate) use crate::sys::tasks::Task;
+use crate::sys::tasks::Tasks;
 use crate::sys::{EventFd, Interest, Poller, lock};
 
 const STOP: u64 = u64::MAX;
@@ -43,8 +41,8 @@ struct Shared {
 }
 
 impl Service {
-    pub(crate) fn start() -> Result<Self> {
-        let mut service = Self::idle()?;
+    pub(crate) fn start(tasks: Arc<Tasks>) -> Result<Self> {
+        let mut service = Self::idle(tasks)?;
         let own = service.shared.clone();
         let thread = crate::sys::thread::spawn("farside-service", move || own.run());
         service.thread =
@@ -53,15 +51,15 @@ impl Service {
     }
 
     /// One without its thread.
-    pub(crate) fn idle() -> Result<Self> {
+    pub(crate) fn idle(tasks: Arc<Tasks>) -> Result<Self> {
         let shared = Arc::new(Shared {
             poller: Arc::new(Poller::new()?),
             engines: Mutex::default(),
-            tasks: Arc::new(Tasks::new()?),
+            tasks,
             stop: EventFd::new()?,
         });
         shared.poller.add(&shared.stop, STOP, Interest::IN)?;
-        shared.poller.add(&shared.tasks.timer, TASKS, Interest::IN)?;
+        shared.poller.add(&shared.tasks, TASKS, Interest::IN)?;
         Ok(Self { shared, thread: None })
     }
 
