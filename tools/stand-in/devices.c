@@ -9,11 +9,13 @@ pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 #define DEVICE(label, node, transport) \
     .device = {.name = label, .dev_name = "uverbs-" label, .node_type = node, .transport_type = transport}
 #define ADAPTER(label) DEVICE(label, IBV_NODE_CA, IBV_TRANSPORT_IB)
+#define RAIL(label) \
+    .device = {.name = label, .dev_name = "uverbs-" label, .node_type = IBV_NODE_CA, .ibdev_path = SYSFS "/" label}, .rail = true
 
 static struct model models[] = {
     // Lists each address under RoCE v1 and then v2, with holes between. Reserves QP numbers.
     {ADAPTER("roce0")},
-    // Routes by LID. Its second port waits for a subnet manager.
+    // Routes by LID. Its second port waits for a subnet manager. Empty GID slots read as fe80::.
     {ADAPTER("infiniband0"), .infiniband = true},
     {ADAPTER("second_port0"), .infiniband = true, .first_port_down = true},
     // 48 bytes inline, 64 KiB a message, 64 MiB a registration, and short queues. A request of 555
@@ -21,7 +23,8 @@ static struct model models[] = {
     {ADAPTER("small0"), .small = true},
     {ADAPTER("no_atomics0"), .no_atomics = true},
     // Works on a thread of its own, some time after a post. Writes and sends overtake reads, and
-    // a queue pair that fails is always in the middle of a shared receive.
+    // writes to memory with relaxed ordering overtake writes. A queue pair that fails is always in
+    // the middle of a shared receive.
     {ADAPTER("late0"), .late = true},
     // Reports a node type, link layer, width, speed, status and event that no header has.
     {DEVICE("future0", 42, IBV_TRANSPORT_IB), .infiniband = true, .future = true},
@@ -31,17 +34,52 @@ static struct model models[] = {
     // Reports a fatal error, and completes nothing more, when it is given a request of 666 bytes.
     {ADAPTER("doomed0"), .doomed = true},
     {ADAPTER("denied0"), .open_error = EACCES},
-    // Takes three seconds to register 64 MiB or more, as a real one does for several gigabytes.
+    // Takes three seconds for each 64 MiB that it registers, as a real one does for several gigabytes.
     {ADAPTER("slow0"), .slow = true},
+    // Has no memory windows, and refuses relaxed ordering where it should ignore it.
+    {ADAPTER("no_windows0"), .no_windows = true},
+    // Reads and writes of more than 4 KiB check their keys, and move no bytes.
+    {ADAPTER("null0"), .null = true},
+    // Charges registrations and its own rings to the locked-memory limit, and has 828 bytes inline, as mlx5 does.
+    {ADAPTER("rings0"), .limited = true},
+    // Seen from a container. Its GIDs belong to other containers, but for 127.0.0.1 in the last slots.
+    {ADAPTER("pod0"), .pod = true},
+    // Cannot register part of an explicit huge page unless RDMAV_HUGEPAGES_SAFE is set.
+    {ADAPTER("old_kernel0"), .old_kernel = true},
+    // These are listed only if STAND_IN_DEVICES names them. All are in one subnet, but each reaches
+    // only itself, and its packets to another are lost in silence. The first four are on NUMA node 0
+    // with the even CPUs, and the rest on node 1 with the odd ones. Each two share a PCIe switch.
+    {RAIL("rail0")}, {RAIL("rail1")}, {RAIL("rail2")}, {RAIL("rail3")},
+    {RAIL("rail4")}, {RAIL("rail5")}, {RAIL("rail6")}, {RAIL("rail7")},
 };
 enum { MODELS = sizeof models / sizeof *models };
 
 static unsigned number_of(const struct model *model) { return model - models + 1; }
 
-static bool is_chosen(const char *name) {
-    const char *list = getenv("STAND_IN_DEVICES");
-    return !list || strstr(list, name);
+static bool is_chosen(const struct model *model) {
+    const char *list = getenv("STAND_IN_DEVICES"), *name = model->device.name;
+    if (!list) return !model->rail;
+    for (size_t length; *list; list += length + !!list[length]) {
+        length = strcspn(list, ", ");
+        if (length == strlen(name) && !memcmp(list, name, length)) return true;
+    }
+    return false;
 }
+
+struct model *model_named(const char *name) {
+    int i = 0;
+    while (i < MODELS && strcmp(name, models[i].device.name)) i++;
+    REQUIRE(i < MODELS, "no device has that name");
+    return &models[i];
+}
+
+uint64_t total(enum count which) {
+    uint64_t sum = 0;
+    for (int i = 0; i < MODELS; i++) sum += models[i].counts[which];
+    return sum;
+}
+
+unsigned cabled_port(const struct model *model) { return model->first_port_down ? 2 : 1; }
 
 const char *ibv_get_sysfs_path(void) { return "/nonexistent"; }
 
@@ -51,7 +89,7 @@ struct ibv_device **ibv_get_device_list(int *count) {
     struct ibv_device **list = NEW(struct ibv_device *, MODELS + 1);
     int listed = 0;
     for (int i = 0; i < MODELS; i++)
-        if (is_chosen(models[i].device.name)) list[listed++] = &models[i].device;
+        if (is_chosen(&models[i])) list[listed++] = &models[i].device;
     if (count) *count = listed;
     return list;
 }
@@ -75,6 +113,7 @@ struct ibv_device_attr limits_of(const struct model *model) {
         .max_sge = small ? 2 : MAX_PIECES, .max_sge_rd = 1, .max_srq_sge = 1,
         .max_qp_rd_atom = small ? 2 : MAX_DEPTH,
         .max_qp_init_rd_atom = small ? 2 : MAX_DEPTH,
+        .device_cap_flags = model->no_windows ? 0 : IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B,
         .atomic_cap = model->no_atomics ? IBV_ATOMIC_NONE : IBV_ATOMIC_HCA,
         .phys_port_cnt = model->infiniband && !model->future ? 2 : 1,
     };
@@ -82,15 +121,15 @@ struct ibv_device_attr limits_of(const struct model *model) {
 
 int describe_port(const struct model *model, unsigned port, struct ibv_port_attr *out) {
     if (port < 1 || port > limits_of(model).phys_port_cnt) return EINVAL;
-    bool active = port == (model->first_port_down ? 2 : 1);
+    bool cabled = port == cabled_port(model), active = cabled && model->port != DOWN && model->port != FAILED;
     *out = (struct ibv_port_attr){
-        .state = active ? IBV_PORT_ACTIVE : port == 1 ? IBV_PORT_DOWN : IBV_PORT_INIT,
+        .state = active ? IBV_PORT_ACTIVE : cabled || port == 1 ? IBV_PORT_DOWN : IBV_PORT_INIT,
         .max_mtu = IBV_MTU_4096,
         .active_mtu = model->infiniband ? IBV_MTU_4096 : IBV_MTU_1024,
         .max_msg_sz = model->small ? 64 << 10 : 1 << 30,
         .gid_tbl_len = GID_SLOTS,
         .pkey_tbl_len = model->infiniband ? 4 : 1,
-        .lid = model->infiniband && active ? 0x100 + number_of(model) : 0,
+        .lid = model->infiniband && cabled ? 0x100 + number_of(model) : 0,
         .active_width = model->future ? 64 : 2,
         .active_speed = model->future ? 3 : 32,
         .link_layer = model->future ? 9 : model->infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET,
@@ -100,11 +139,16 @@ int describe_port(const struct model *model, unsigned port, struct ibv_port_attr
 
 bool find_gid(const struct model *model, unsigned port, unsigned index, struct ibv_gid_entry *out) {
     static const char *const prefixes[GID_SLOTS / 2] = {"fe80::", NULL, "::ffff:192.0.2.0", "2001:db8::"};
-    if (index >= (model->infiniband ? 1 : GID_SLOTS) || !prefixes[index / 2]) return false;
+    bool is_own = model->pod && index / 2 == GID_SLOTS / 2 - 1;
+    if (index >= GID_SLOTS) return false;
+    const char *prefix = model->infiniband ? "fe80::" : is_own ? "::ffff:127.0.0.1" : prefixes[index / 2];
+    if (!prefix) return false;
     *out = (struct ibv_gid_entry){.gid_index = index, .port_num = port};
     if (!model->infiniband) out->gid_type = index % 2 ? IBV_GID_TYPE_ROCE_V2 : IBV_GID_TYPE_ROCE_V1;
-    inet_pton(AF_INET6, prefixes[index / 2], out->gid.raw);
-    out->gid.raw[15] = 10 * number_of(model) + port;
+    inet_pton(AF_INET6, prefix, out->gid.raw);
+    if (!is_own && !(model->infiniband && index)) out->gid.raw[15] = 10 * number_of(model) + port;
+    // Another namespace's interface may have the number that "lo" has here.
+    if (model->pod) out->ndev_ifindex = index < 6 || is_own ? 1 : 99999;
     return true;
 }
 
@@ -160,17 +204,20 @@ int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 
 }
 
 struct ibv_context *ibv_open_device(struct ibv_device *device) {
-    const struct model *model = (struct model *)device;
-    if (model->open_error) return REFUSE(model->open_error);
+    LOCKED;
+    struct model *model = (struct model *)device;
+    if (model->open_error || model->port == FAILED) return REFUSE(model->open_error ?: EIO);
     struct context *made = NEW(struct context, 1);
     if (open_events(&made->events) < 0) return free(made), NULL;
     made->model = model;
+    made->next = model->contexts;
+    model->contexts = made;
     made->extended.sz = sizeof made->extended;
     made->extended.query_port = query_port;
     made->extended.context = (struct ibv_context){
         .device = device,
         .ops = {.poll_cq = poll_cq, .req_notify_cq = req_notify_cq, .post_send = post_send,
-                .post_recv = post_recv, .post_srq_recv = post_srq_recv},
+                .post_recv = post_recv, .post_srq_recv = post_srq_recv, .alloc_mw = alloc_mw, .dealloc_mw = dealloc_mw},
         .cmd_fd = -1,
         .async_fd = made->events.fd,
         .num_comp_vectors = 1,
@@ -184,6 +231,9 @@ int ibv_close_device(struct ibv_context *raw) {
     LOCKED;
     struct context *context = context_of(raw);
     REQUIRE(!context->users, "a context is closed before its objects");
+    struct context **link = &context->model->contexts;
+    while (*link != context) link = &(*link)->next;
+    *link = context->next;
     close_events(&context->events);
     free(context);
     return 0;

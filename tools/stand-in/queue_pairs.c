@@ -6,22 +6,32 @@ struct table pairs;
 enum { FIRST_NUMBER = 0x100 };
 
 static void count_user(struct ibv_qp *qp, int change) {
+    context_of(qp->context)->model->counts[QUEUE_PAIRS] += change;
     ((struct domain *)qp->pd)->users += change;
     ((struct completion_queue *)qp->send_cq)->users += change;
     ((struct completion_queue *)qp->recv_cq)->users += change;
     if (qp->srq) ((struct shared_queue *)qp->srq)->users += change;
 }
 
+// A send entry has room for binding a window, and then for its pieces or its inline bytes.
+static int64_t rings_of(struct ibv_qp_cap cap) {
+    uint64_t entry = roundup(192 + MAX(16 * cap.max_send_sge, 4 + cap.max_inline_data), 64);
+    return ring_bytes(cap.max_send_wr, entry) + ring_bytes(cap.max_recv_wr, 16);
+}
+
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted) {
     LOCKED;
-    const struct model *model = context_of(pd->context)->model;
+    static uint64_t serial;
+    struct model *model = context_of(pd->context)->model;
     struct ibv_device_attr limits = limits_of(model);
     struct ibv_qp_cap cap = wanted->cap;
     REQUIRE(model->device.transport_type == IBV_TRANSPORT_IB, "a device that cannot be driven is used");
     if (!cap.max_send_wr || cap.max_send_wr > (uint32_t)limits.max_qp_wr || cap.max_recv_wr > (uint32_t)limits.max_qp_wr ||
-        cap.max_send_sge > (uint32_t)limits.max_sge || cap.max_inline_data > (model->small ? 48 : MAX_INLINE) ||
+        cap.max_send_sge > (uint32_t)limits.max_sge || cap.max_inline_data > (model->small ? 48 : model->limited ? 828 : 220) ||
         wanted->send_cq->context != pd->context || wanted->recv_cq->context != pd->context || wanted->sq_sig_all)
         return REFUSE(EINVAL);
+    if (model->port == FAILED) return REFUSE(EIO);
+    if (!lock_bytes(model, rings_of(cap))) return REFUSE(ENOMEM);
 
     struct queue_pair *made = NEW(struct queue_pair, 1);
     made->qp = (struct ibv_qp){.context = pd->context, .qp_context = wanted->qp_context, .pd = pd,
@@ -30,25 +40,34 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
     made->model = model;
     made->cap = cap;
     made->ring = NEW(struct send, cap.max_send_wr);
+    made->inlined = malloc(cap.max_send_wr * cap.max_inline_data + 1);
+    made->serial = ++serial;
     made->own = (struct receives){.ring = NEW(struct receive, cap.max_recv_wr), .capacity = cap.max_recv_wr};
     made->receives = wanted->srq ? &((struct shared_queue *)wanted->srq)->receives : &made->own;
     count_user(&made->qp, 1);
+    model->counts[CREATED_PAIRS]++;
     return &made->qp;
 }
 
 int ibv_destroy_qp(struct ibv_qp *qp) {
     LOCKED;
     struct queue_pair *pair = (void *)qp;
+    REQUIRE(!pair->windows, "a queue pair is destroyed while a window is bound to it, which Soft-RoCE waits for");
+    leave_late_packets(pair);
+    lose_late_packets(pair);
+    set_waiting(pair, false);
+    lock_bytes(pair->model, -rings_of(pair->cap));
     erase_completions(qp->send_cq, pair);
     erase_completions(qp->recv_cq, pair);
     forget_events(&context_of(qp->context)->events, qp);
     pair->receives->freed += pair->interrupted;
     count_user(qp, -1);
-    pairs.slots[qp->qp_num - FIRST_NUMBER] = NULL;
+    table_remove(&pairs, qp->qp_num - FIRST_NUMBER);
+    free(pair->inlined);
     free(pair->ring);
     free(pair->own.ring);
     free(pair);
-    retry_stalled();
+    retry_waiting();
     return 0;
 }
 
@@ -59,6 +78,7 @@ static int initialise(struct queue_pair *pair, const struct ibv_qp_attr *to, int
         return EINVAL;
     if (to->qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC && pair->model->no_atomics) return EOPNOTSUPP;
     pair->attributes = *to;
+    pair->max_message = port.max_msg_sz;
     return 0;
 }
 
@@ -87,6 +107,8 @@ static int start_sending(struct queue_pair *pair, const struct ibv_qp_attr *to, 
         return EINVAL;
     pair->attributes.sq_psn = to->sq_psn;
     pair->attributes.max_rd_atomic = to->max_rd_atomic;
+    pair->attributes.timeout = to->timeout;
+    pair->attributes.retry_cnt = to->retry_cnt;
     pair->attributes.rnr_retry = to->rnr_retry;
     return 0;
 }
@@ -100,7 +122,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *to, int mask) {
     if (to->qp_state == IBV_QPS_RTS) error = start_sending(pair, to, others);
     if (to->qp_state == IBV_QPS_ERR && !others) error = 0, fail(pair);
     if (!error) qp->state = to->qp_state;
-    retry_stalled();
+    retry_waiting();
     return error;
 }
 
@@ -121,16 +143,33 @@ static bool reaches(const struct queue_pair *from, const struct queue_pair *to) 
     if (there->dest_qp_num != from->qp.qp_num || here->pkey_index / 2 != there->pkey_index / 2) return false;
     if (from->qp.state == IBV_QPS_RTS && here->sq_psn != there->rq_psn) return false;
     describe_port(to->model, there->port_num, &port);
-    if (port.state != IBV_PORT_ACTIVE || from->model->infiniband != to->model->infiniband) return false;
+    if (there->port_num != cabled_port(to->model) || from->model->infiniband != to->model->infiniband) return false;
     if (from->model->infiniband) return here->ah_attr.dlid == port.lid;
     find_gid(from->model, here->port_num, here->ah_attr.grh.sgid_index, &source);
     find_gid(to->model, there->port_num, there->ah_attr.grh.sgid_index, &target);
     return source.gid_type == target.gid_type && !memcmp(&here->ah_attr.grh.dgid, &target.gid, 16);
 }
 
+static struct queue_pair *addressee(const struct queue_pair *pair) {
+    return table_get(&pairs, pair->attributes.dest_qp_num - FIRST_NUMBER);
+}
+
 // The other end, which may not be connected yet. Null if no answer can ever come.
 struct queue_pair *peer_of(struct queue_pair *pair) {
-    struct queue_pair *peer = table_get(&pairs, pair->attributes.dest_qp_num - FIRST_NUMBER);
+    struct queue_pair *peer = addressee(pair);
     if (!peer || peer->qp.state == IBV_QPS_ERR) return NULL;
-    return peer->qp.state < IBV_QPS_RTR || (reaches(pair, peer) && reaches(peer, pair)) ? peer : NULL;
+    if (peer->serial == pair->peer_serial || peer->qp.state < IBV_QPS_RTR) return peer;
+    if (!reaches(pair, peer) || !reaches(peer, pair)) return NULL;
+    if (pair->qp.state == IBV_QPS_RTS && peer->qp.state == IBV_QPS_RTS) pair->peer_serial = peer->serial;
+    return peer;
+}
+
+// Whether packets are lost on the way between the two ends.
+bool is_cut(struct queue_pair *pair) {
+    if (pair->model->port != UP) return true;
+    struct queue_pair *peer = addressee(pair);
+    if (!peer || peer->model == pair->model) return false;
+    bool is_lost = peer->model->port != UP || pair->model->rail || peer->model->rail;
+    // The number may have gone to a stranger.
+    return is_lost && (peer->qp.state < IBV_QPS_RTR || addressee(peer) == pair);
 }

@@ -6,6 +6,7 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int entries, void *cq_
                              struct ibv_comp_channel *channel, int vector) {
     LOCKED;
     if (entries < 1 || entries > limits_of(context_of(context)->model).max_cqe || vector) return REFUSE(EINVAL);
+    if (!lock_bytes(context_of(context)->model, ring_bytes(entries + 1, 64))) return REFUSE(ENOMEM);
     struct completion_queue *made = NEW(struct completion_queue, 1);
     made->cq = (struct ibv_cq){.context = context, .channel = channel, .cq_context = cq_context, .cqe = entries};
     made->ring = NEW(struct completion, entries);
@@ -24,6 +25,7 @@ int ibv_destroy_cq(struct ibv_cq *cq) {
     }
     forget_events(&context_of(cq->context)->events, cq);
     context_of(cq->context)->users--;
+    lock_bytes(context_of(cq->context)->model, -ring_bytes(cq->cqe + 1, 64));
     free(queue->ring);
     free(queue);
     return 0;
@@ -128,13 +130,14 @@ int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *request, struct ibv_recv_wr
     REQUIRE(!qp->srq && qp->state != IBV_QPS_RESET, "a receive is posted to a queue pair that takes none");
     int error = add_receives(&pair->own, request, refused);
     if (qp->state == IBV_QPS_ERR) fail(pair);
-    retry_stalled();
+    struct queue_pair *peer = TAILQ_EMPTY(&waiting) ? NULL : peer_of(pair);
+    if (peer && peer->is_waiting) schedule(peer);
     return error;
 }
 
 int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *request, struct ibv_recv_wr **refused) {
     LOCKED;
     int error = add_receives(&((struct shared_queue *)srq)->receives, request, refused);
-    retry_stalled();
+    retry_waiting();
     return error;
 }

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr};
 use std::{fmt, fs};
 
-use crate::{Context, Error, ErrorKind, GidType, LinkLayer, Port, Result, sys};
+use crate::{Context, Error, ErrorKind, GidType, LinkLayer, Port, Result, interfaces, sys};
 
 /// A port's global address. On RoCE it is an IP address, with IPv4 mapped into IPv6.
 ///
@@ -20,6 +20,11 @@ impl Gid {
     /// Whether it is all zeros, which marks an empty slot.
     pub fn is_zero(self) -> bool {
         self.0 == [0; 16]
+    }
+
+    /// An InfiniBand port's empty slots read as its subnet's prefix, with an interface id of zero.
+    fn is_hole(self, kind: GidType) -> bool {
+        self.is_zero() || (kind == GidType::INFINIBAND && self.0[8..] == [0; 8])
     }
 
     /// Whether no router forwards it.
@@ -64,6 +69,9 @@ pub struct GidEntry {
     pub kind: GidType,
     /// The network interface that it belongs to, if it has one in this network namespace.
     pub interface: Option<String>,
+    /// Whether it belongs to an interface of another network namespace, such as another container's.
+    /// Packets from here should not carry it.
+    pub is_foreign: bool,
 }
 
 impl GidEntry {
@@ -87,7 +95,17 @@ impl Context {
             Some(entries) => entries,
             None => self.gids_one_by_one(&port),
         };
-        entries.retain(|entry| !entry.gid.is_zero());
+        entries.retain(|entry| !entry.gid.is_hole(entry.kind));
+        // The kernel gives an interface's number or name without its namespace, so one that exists
+        // here may still be another.
+        if entries.iter().any(|entry| entry.interface.is_some())
+            && let Some(own) = interfaces::gids()
+        {
+            for GidEntry { gid, interface, is_foreign, .. } in &mut entries {
+                let is_own = |name: &String| own.iter().any(|it| it.0 == *name && it.1 == *gid);
+                *is_foreign |= interface.take_if(|name| !is_own(name)).is_some();
+            }
+        }
         entries.sort_by_key(|entry| entry.index);
         Ok(entries)
     }
@@ -106,7 +124,7 @@ impl Context {
 
     /// The GID most likely to reach `peer`, judged without the routing table: RoCE v2 before v1,
     /// then the peer's address family, a routable address, and the longest prefix in common.
-    /// With no peer, IPv4 comes before IPv6.
+    /// With no peer, IPv4 comes before IPv6. It is never a [foreign](GidEntry::is_foreign) one.
     pub fn best_gid(&self, port: u8, peer: Option<Gid>) -> Result<GidEntry> {
         let rank = |entry: &GidEntry| {
             let (gid, bits) = (entry.gid, |gid: Gid| u128::from_be_bytes(gid.0));
@@ -118,7 +136,8 @@ impl Context {
                 gid.ip().is_ipv6(),
             )
         };
-        self.gids(port)?.into_iter().min_by_key(rank).ok_or_else(|| {
+        let own = self.gids(port)?.into_iter().filter(|entry| !entry.is_foreign);
+        own.min_by_key(rank).ok_or_else(|| {
             let name = self.name();
             let text = format!("{name}:{port} has no GID (give its network interface an address)");
             Error::new(ErrorKind::NotFound, text)
@@ -142,11 +161,15 @@ impl Context {
         };
         let entries = table.iter().take(filled);
         let entries = entries.filter(|raw| raw.port_num == u32::from(port));
-        let entries = entries.map(|raw| GidEntry {
-            index: raw.gid_index,
-            gid: Gid(raw.gid.0),
-            kind: GidType::from_code(raw.gid_type),
-            interface: interface_name(raw.ndev_ifindex),
+        let entries = entries.map(|raw| {
+            let interface = interfaces::name(raw.ndev_ifindex);
+            GidEntry {
+                index: raw.gid_index,
+                gid: Gid(raw.gid.0),
+                kind: GidType::from_code(raw.gid_type),
+                is_foreign: raw.ndev_ifindex != 0 && interface.is_none(),
+                interface,
+            }
         });
         Ok(Some(entries.collect()))
     }
@@ -174,16 +197,8 @@ impl Context {
                 _ => GidType::INFINIBAND,
             };
             let (gid, interface) = (Gid(gid.0), read("ndevs"));
-            Some(GidEntry { index, gid, kind, interface })
+            Some(GidEntry { index, gid, kind, interface, is_foreign: false })
         };
         (0..port.gid_table_len).filter_map(entry).collect()
     }
-}
-
-fn interface_name(index: u32) -> Option<String> {
-    let mut name = [0_u8; libc::IF_NAMESIZE];
-    // SAFETY: the buffer has the size that the call requires.
-    let found =
-        index != 0 && !unsafe { libc::if_indextoname(index, name.as_mut_ptr().cast()) }.is_null();
-    found.then(|| sys::text(&name))
 }

@@ -33,6 +33,7 @@ mod error;
 mod event;
 mod fork;
 mod gid;
+mod interfaces;
 mod memory;
 mod path;
 mod port;

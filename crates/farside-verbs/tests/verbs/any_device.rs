@@ -6,6 +6,7 @@ use farside_verbs::raw::{Piece, ReceiveChain, SendChain, SendFlags, WorkCompleti
 use farside_verbs::*;
 
 use crate::link::*;
+use crate::windows::*;
 
 #[test]
 #[ignore = "needs an RDMA device"]
@@ -313,4 +314,67 @@ fn a_raw_chain_is_reusable_and_honours_a_chosen_address() {
     }
     target.deregister().unwrap();
     assert_eq!(memory, [&b"www"[..], &[0; 13], b"headtailheadtail"].concat());
+}
+
+const LENDABLE: Access = Access::WINDOW_BIND.union(Access::RELAXED_ORDERING);
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_window_lends_under_a_new_key_each_time_until_it_is_invalidated() {
+    let (a, b) = linked();
+    assert!(b.domain.context().attributes().has_windows());
+    let mut lender = Lender::new(&b, pattern(9000), LENDABLE);
+    let mut last = lender.lend(&b, 0, 1).unwrap();
+    for offset in 1..5 {
+        invalidate(&b, last.key).unwrap();
+        let lent = lender.lend(&b, offset as u64, 5000).unwrap();
+        assert_ne!(lent.key, last.key);
+        assert_eq!(read(&a, lent, 5000).unwrap(), pattern(9000)[offset..][..5000]);
+        last = lent;
+    }
+    invalidate(&b, last.key).unwrap();
+    assert_eq!(read(&a, last, 1), Err(Status::REMOTE_ACCESS));
+    lender.registration.deregister().unwrap();
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_window_lends_only_its_range_and_rights_and_ends_with_its_deallocation() {
+    for mistake in ["past its end", "a write", "deallocated"] {
+        let (a, b) = linked();
+        let mut lender = Lender::new(&b, pattern(100), LENDABLE | Access::LOCAL_WRITE);
+        let lent = lender.lend(&b, 10, 20).unwrap();
+        let mut window = Some(lender.window);
+        let work = match mistake {
+            "past its end" => Work::read(a.empty(21), lent),
+            "a write" => Work::write(a.empty(1), lent),
+            _ => {
+                window.take().unwrap().deallocate().unwrap();
+                Work::read(a.empty(1), lent)
+            }
+        };
+        a.pair.post(work).unwrap();
+        assert_eq!(a.next().status(), Status::REMOTE_ACCESS, "{mistake}");
+        drop(window);
+        lender.registration.deregister().unwrap();
+    }
+}
+
+#[test]
+#[ignore = "needs an RDMA device"]
+fn a_window_needs_its_right_and_serves_one_queue_pair() {
+    let (_a, b) = linked();
+    let unfit = Lender::new(&b, pattern(8), Access::empty()).lend(&b, 0, 8);
+    assert_eq!(unfit, Err(Status::WINDOW_BIND));
+
+    let (_a, b) = linked();
+    let (stranger, second) = (Side::new(&first_device()), b.domain.queue_pair(&b.completions));
+    let second = second.build().unwrap();
+    join(&stranger.pair, &second);
+    let mut lender = Lender::new(&b, pattern(8), LENDABLE);
+    let lent = lender.lend(&b, 0, 8).unwrap();
+    // Soft-RoCE checks only the protection domain.
+    if !b.domain.context().name().starts_with("rxe") {
+        assert_eq!(read(&stranger, lent, 8), Err(Status::REMOTE_ACCESS));
+    }
 }

@@ -103,6 +103,7 @@ impl Offer {
             device.pkey_index(number, pkey)?;
         }
         let mut entries = device.gids(number)?;
+        entries.retain(|entry| !entry.is_foreign);
         let listed = |interface: Option<&str>| {
             let mut wanted = config.interfaces.iter();
             wanted.position(|wanted| interface.is_some_and(|i| i.eq_ignore_ascii_case(wanted)))

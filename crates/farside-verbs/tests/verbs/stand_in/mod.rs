@@ -1,9 +1,12 @@
 //! What Soft-RoCE cannot show, on the devices of `tools/stand-in`.
 
+mod controls;
+
 use farside_verbs::cm::{HandshakeNumbers, Reservation};
 use farside_verbs::raw::{Piece, SendChain, SendFlags, WorkCompletion};
 use farside_verbs::*;
 
+use crate::control;
 use crate::link::*;
 
 fn open(name: &str) -> Context {
@@ -194,4 +197,64 @@ fn devices_that_cannot_be_used_say_why() {
             context.protection_domain().unwrap().queue_pair(&context.completion_queue(1).unwrap());
         assert_error(builder.build().unwrap_err(), ErrorKind::Unsupported, &[name, reason]);
     }
+}
+
+#[test]
+#[ignore = "needs tools/stand-in"]
+fn a_write_overtakes_a_write_only_under_relaxed_ordering() {
+    for (ordering, last) in [(Access::empty(), b"2"), (Access::RELAXED_ORDERING, b"1")] {
+        let (a, b) = linked_on("late0");
+        let memory = b.domain.expose(1, Access::REMOTE_READ | Access::REMOTE_WRITE | ordering);
+        let memory = memory.unwrap();
+        let [first, second] =
+            [b"1", b"2"].map(|byte| Work::write(a.filled(byte), memory.remote_address()));
+        a.pair
+            .post_chain([first, second, Work::read(a.empty(1), memory.remote_address())])
+            .unwrap();
+        assert_eq!([(); 3].map(|()| a.next_success())[2].bytes(), last);
+    }
+}
+
+#[test]
+#[ignore = "needs tools/stand-in"]
+fn without_windows_or_relaxed_ordering_every_right_still_registers() {
+    let domain = open("no_windows0").protection_domain().unwrap();
+    assert!(!domain.context().attributes().has_windows());
+    assert_error(domain.window().unwrap_err(), ErrorKind::Unsupported, &["memory window"]);
+    domain.expose(8, Access::all()).unwrap();
+}
+
+#[test]
+#[ignore = "needs tools/stand-in"]
+fn the_exact_inline_limit_is_found_once() {
+    if rerun_with("") {
+        return;
+    }
+    let context = open("roce0");
+    let inline = |wanted| Side::with(&context, |pair| pair.inline(wanted)).pair.capacities().inline;
+    assert_eq!(inline(1024), 220);
+    let before = control::total("created_queue_pairs");
+    assert_eq!([inline(1024), inline(221), inline(100)], [220, 220, 100]);
+    assert_eq!(control::total("created_queue_pairs"), before + 3);
+}
+
+#[test]
+#[ignore = "needs tools/stand-in"]
+fn empty_infiniband_slots_are_holes() {
+    for (name, port) in [("infiniband0", 1), ("second_port0", 2)] {
+        let context = open(name);
+        assert_eq!(Vec::from_iter(context.gids(port).unwrap().iter().map(|e| e.index)), [0]);
+        assert_error(context.gid(port, 1).unwrap_err(), ErrorKind::NotFound, &["no GID 1"]);
+    }
+}
+
+#[test]
+#[ignore = "needs tools/stand-in"]
+fn the_addresses_of_other_containers_are_not_chosen() {
+    let context = open("pod0");
+    let (foreign, own): (Vec<_>, _) =
+        context.gids(1).unwrap().into_iter().partition(|entry| entry.is_foreign);
+    assert!(foreign.len() == 6 && foreign.iter().all(|entry| entry.interface.is_none()));
+    assert!(own.iter().all(|entry| entry.interface.as_deref() == Some("lo")));
+    assert_eq!(context.best_gid(1, None).unwrap().to_string(), "15 (127.0.0.1, RoCE v2)");
 }
