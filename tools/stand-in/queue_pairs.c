@@ -52,7 +52,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
 int ibv_destroy_qp(struct ibv_qp *qp) {
     LOCKED;
     struct queue_pair *pair = (void *)qp;
-    REQUIRE(!pair->windows, "a queue pair is destroyed while a window is bound to it, which Soft-RoCE waits for");
+    REQUIRE(!pair->windows, "a queue pair is destroyed while a window is bound to it, which some devices refuse");
     leave_late_packets(pair);
     lose_late_packets(pair);
     set_waiting(pair, false);

@@ -8,10 +8,11 @@ use crate::{Error, ErrorKind, ProtectionDomain, Result};
 /// ends that access.
 ///
 /// - [Invalidate](super::SendChain::invalidate) or drop it before deregistering the memory or
-///   destroying the queue pair. Until then a device may refuse either, or wait.
+///   destroying the queue pair. Until then a device may refuse either, as Soft-RoCE does.
 /// - If a bind or an invalidation was not posted or did not succeed, drop the window: its key is
 ///   then unknown.
 /// - A key comes round again after 256 binds.
+/// - Soft-RoCE checks a request against the range of the registration, and not of the window.
 #[derive(Debug)]
 pub struct Window {
     /// `None` once deallocation has been tried.

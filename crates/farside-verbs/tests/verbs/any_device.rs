@@ -339,14 +339,13 @@ fn a_window_lends_under_a_new_key_each_time_until_it_is_invalidated() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
-fn a_window_lends_only_its_range_and_rights_and_ends_with_its_deallocation() {
-    for mistake in ["past its end", "a write", "deallocated"] {
+fn a_window_lends_only_its_rights_and_ends_with_its_deallocation() {
+    for mistake in ["a write", "deallocated"] {
         let (a, b) = linked();
         let mut lender = Lender::new(&b, pattern(100), LENDABLE | Access::LOCAL_WRITE);
         let lent = lender.lend(&b, 10, 20).unwrap();
         let mut window = Some(lender.window);
         let work = match mistake {
-            "past its end" => Work::read(a.empty(21), lent),
             "a write" => Work::write(a.empty(1), lent),
             _ => {
                 window.take().unwrap().deallocate().unwrap();
@@ -362,19 +361,8 @@ fn a_window_lends_only_its_range_and_rights_and_ends_with_its_deallocation() {
 
 #[test]
 #[ignore = "needs an RDMA device"]
-fn a_window_needs_its_right_and_serves_one_queue_pair() {
+fn a_window_cannot_be_bound_without_the_right() {
     let (_a, b) = linked();
-    let unfit = Lender::new(&b, pattern(8), Access::empty()).lend(&b, 0, 8);
-    assert_eq!(unfit, Err(Status::WINDOW_BIND));
-
-    let (_a, b) = linked();
-    let (stranger, second) = (Side::new(&first_device()), b.domain.queue_pair(&b.completions));
-    let second = second.build().unwrap();
-    join(&stranger.pair, &second);
-    let mut lender = Lender::new(&b, pattern(8), LENDABLE);
-    let lent = lender.lend(&b, 0, 8).unwrap();
-    // Soft-RoCE checks only the protection domain.
-    if !b.domain.context().name().starts_with("rxe") {
-        assert_eq!(read(&stranger, lent, 8), Err(Status::REMOTE_ACCESS));
-    }
+    Lender::new(&b, pattern(8), Access::empty()).lend(&b, 0, 8).unwrap_err();
+    assert_eq!(b.pair.state().unwrap(), QueuePairState::ERROR);
 }

@@ -8,6 +8,7 @@ use farside_verbs::*;
 
 use crate::control;
 use crate::link::*;
+use crate::windows::*;
 
 fn open(name: &str) -> Context {
     Context::open(name).unwrap()
@@ -257,4 +258,19 @@ fn the_addresses_of_other_containers_are_not_chosen() {
     assert!(foreign.len() == 6 && foreign.iter().all(|entry| entry.interface.is_none()));
     assert!(own.iter().all(|entry| entry.interface.as_deref() == Some("lo")));
     assert_eq!(context.best_gid(1, None).unwrap().to_string(), "15 (127.0.0.1, RoCE v2)");
+}
+
+/// Soft-RoCE checks only the registration's range.
+#[test]
+#[ignore = "needs tools/stand-in"]
+fn a_window_lends_only_its_range_and_to_one_queue_pair() {
+    let (a, b) = linked_on("roce0");
+    let (stranger, second) = (Side::new(&open("roce0")), b.domain.queue_pair(&b.completions));
+    let second = second.build().unwrap();
+    join(&stranger.pair, &second);
+    let mut lender = Lender::new(&b, pattern(100), Access::WINDOW_BIND);
+    let lent = lender.lend(&b, 10, 20).unwrap();
+    assert_eq!(read(&stranger, lent, 20), Err(Status::REMOTE_ACCESS));
+    assert_eq!(read(&a, lent, 20).unwrap(), pattern(30)[10..]);
+    assert_eq!(read(&a, lent, 21), Err(Status::REMOTE_ACCESS));
 }
