@@ -2,6 +2,7 @@
 
 use std::sync::atomic::Ordering::{Release, SeqCst};
 
+use super::half_word;
 use super::shared::SpanMut;
 
 /// A word that atomics work on: `u32` or `u64`.
@@ -160,21 +161,29 @@ impl Update {
     /// Runs on the CPU and returns the old value. `None` if the word is misaligned or not within `span`.
     #[inline(always)]
     pub(crate) fn run(self, span: SpanMut<'_>, offset: usize) -> Option<u64> {
-        macro_rules! on {
-            ($word:expr) => {
-                match self.operator {
-                    Operator::Add => $word.fetch_add(self.operand as _, SeqCst),
-                    Operator::And => $word.fetch_and(self.operand as _, SeqCst),
-                    Operator::Or => $word.fetch_or(self.operand as _, SeqCst),
-                    Operator::Xor => $word.fetch_xor(self.operand as _, SeqCst),
-                    Operator::Swap => $word.swap(self.operand as _, SeqCst),
-                    Operator::CompareSwap => $word
-                        .compare_exchange(self.expected as _, self.operand as _, SeqCst, SeqCst)
-                        .unwrap_or_else(|old| old),
-                }
-            };
+        self.apply(span, offset, true)
+    }
+
+    /// The same, but without `fetch` the value is meaningless, which can save instructions.
+    #[inline(always)]
+    pub(crate) fn apply(self, span: SpanMut<'_>, offset: usize, fetch: bool) -> Option<u64> {
+        let Self { operator, wide, operand, expected } = self;
+        if !wide {
+            let (word, operand, expected) =
+                (span.half_word(offset)?, operand as u32, expected as u32);
+            return Some(half_word::update(word, operator, operand, expected, fetch).into());
         }
-        Some(if self.wide { on!(span.word(offset)?) } else { on!(span.half_word(offset)?).into() })
+        let word = span.word(offset)?;
+        Some(match operator {
+            Operator::Add => word.fetch_add(operand, SeqCst),
+            Operator::And => word.fetch_and(operand, SeqCst),
+            Operator::Or => word.fetch_or(operand, SeqCst),
+            Operator::Xor => word.fetch_xor(operand, SeqCst),
+            Operator::Swap => word.swap(operand, SeqCst),
+            Operator::CompareSwap => {
+                word.compare_exchange(expected, operand, SeqCst, SeqCst).unwrap_or_else(|old| old)
+            }
+        })
     }
 
     /// What the word becomes if it was `old`. Bits above the word's width are meaningless.

@@ -9,6 +9,7 @@ pub(crate) mod cpu;
 mod executor;
 pub(crate) mod fold;
 pub(crate) mod grant;
+mod half_word;
 pub(crate) mod key;
 pub(crate) mod local;
 pub(crate) mod mapped;

@@ -147,7 +147,7 @@ impl<'a, const WRITE: bool> Span<'a, WRITE> {
         if word.is_aligned() { Some(unsafe { word.as_ref() }) } else { None }
     }
 
-    /// As [`Self::word`], for 32 bits.
+    /// As [`Self::word`], for 32 bits. Only the module `half_word` may use the result.
     #[inline(always)]
     pub(crate) fn half_word(self, offset: usize) -> Option<&'a AtomicU32> {
         let word = self.get(offset, 4)?.start.cast::<AtomicU32>();

@@ -47,7 +47,7 @@ impl<M: Mode> RemoteRegion<M> {
 
     #[inline(always)]
     fn update(&self, offset: usize, update: Update, fetch: bool) -> Result<u64> {
-        self.update_mapped(offset, update)
+        self.update_mapped(offset, update, fetch)
             .map_or_else(|| self.update_by_engine(offset, update, fetch), Ok)
     }
 
@@ -58,7 +58,7 @@ impl<M: Mode> RemoteRegion<M> {
         update: Update,
         fetch: bool,
     ) -> Request<T, M> {
-        match self.update_mapped(offset, update) {
+        match self.update_mapped(offset, update, fetch) {
             Some(old) => Request::ready(self.worker(), (), Ok(old)),
             None => Request::start(self.worker(), (), |engine, ()| {
                 self.begin_update(engine, offset, update, fetch)
@@ -67,9 +67,9 @@ impl<M: Mode> RemoteRegion<M> {
     }
 
     #[inline(always)]
-    fn update_mapped(&self, offset: usize, update: Update) -> Option<u64> {
+    fn update_mapped(&self, offset: usize, update: Update, fetch: bool) -> Option<u64> {
         update
-            .run(self.key.direct()?.for_atomics(), offset)
+            .apply(self.key.direct()?.for_atomics(), offset, fetch)
             .inspect(|_| count(&self.info.mapped.atomics, 1))
     }
 

@@ -180,6 +180,22 @@ fn an_adapter_loses_no_addition_of_an_owner_a_verbs_peer_and_a_shm_peer() {
     add_together(Test::on(Transport::Verbs), [Transport::Verbs, Transport::Shm], on_adapter);
 }
 
+#[test]
+fn atomics_of_both_widths_on_one_word_exclude_each_other() {
+    const COUNT: u32 = 200_000;
+    let region = Context::new().unwrap().region(8, Access::ATOMIC).unwrap();
+    std::thread::scope(|scope| {
+        // The top bit of the low half, which the other thread's counts never reach.
+        let flip = || region.fetch(0, Atomic::Xor(1u32 << 31)).unwrap() >> 31;
+        scope.spawn(|| (0..COUNT).for_each(|_| _ = region.fetch(0, Atomic::Add(1u64 << 32 | 1))));
+        for round in 0..COUNT {
+            region.fetch(4, Atomic::Add(1u32)).unwrap();
+            assert_eq!(flip(), round % 2);
+        }
+    });
+    assert_eq!(region.load(0).unwrap(), u64::from(2 * COUNT) << 32 | u64::from(COUNT));
+}
+
 fn compare_and_swap_makes_a_lock(transport: Transport) {
     let (count, take) = (rounds(1000) as u64, Atomic::CompareSwap { expected: 0u64, new: 1 });
     Test::on(transport).pair(
