@@ -115,7 +115,36 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
-/// A failed operation, with the buffer that it owned. `?` turns it into an [`Error`].
+/// Gives the nearest [`io::ErrorKind`]. The error keeps its text, and [`io::Error::downcast`] gives it back.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        use io::ErrorKind as Io;
+        let kind = match error.kind() {
+            ErrorKind::InvalidInput
+            | ErrorKind::InvalidSetting
+            | ErrorKind::OutOfRange
+            | ErrorKind::Misaligned => Io::InvalidInput,
+            ErrorKind::InvalidKey
+            | ErrorKind::Truncated
+            | ErrorKind::Protocol
+            | ErrorKind::Mismatch => Io::InvalidData,
+            ErrorKind::AccessDenied | ErrorKind::Authentication => Io::PermissionDenied,
+            ErrorKind::StaleKey | ErrorKind::UnknownHandler => Io::NotFound,
+            ErrorKind::Unreachable => Io::HostUnreachable,
+            ErrorKind::Rejected => Io::ConnectionRefused,
+            ErrorKind::Closed => Io::NotConnected,
+            ErrorKind::PeerLost => Io::ConnectionReset,
+            ErrorKind::TimedOut => Io::TimedOut,
+            ErrorKind::LimitExceeded => Io::QuotaExceeded,
+            ErrorKind::Unsupported => Io::Unsupported,
+            // Callers of I/O repeat what was `Interrupted`, which is wrong for a cancellation.
+            ErrorKind::Cancelled | ErrorKind::Forked | ErrorKind::System => Io::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// A failed operation, with the buffer that it owned. `?` turns it into an [`Error`] or an [`io::Error`].
 #[non_exhaustive]
 pub struct Failed<B> {
     /// Why the operation failed.
@@ -127,6 +156,12 @@ pub struct Failed<B> {
 impl<B> From<Failed<B>> for Error {
     fn from(failed: Failed<B>) -> Self {
         failed.error
+    }
+}
+
+impl<B> From<Failed<B>> for io::Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error.into()
     }
 }
 

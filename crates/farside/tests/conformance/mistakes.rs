@@ -123,3 +123,18 @@ fn an_owner_is_checked_as_well() {
         );
     });
 }
+
+#[test]
+fn errors_pass_through_functions_that_return_io_errors() {
+    use std::io;
+
+    let worker = farside::Context::new().unwrap().worker().unwrap();
+    let connect = || -> io::Result<_> { Ok(worker.connect("node:port")?) };
+    let late = || worker.start_recv(1, vec![0u8; 8]).timeout(std::time::Duration::ZERO);
+    let receive = || -> io::Result<_> { Ok(late().wait()?) };
+    assert_eq!(receive().unwrap_err().kind(), io::ErrorKind::TimedOut);
+    let error = connect().unwrap_err();
+    assert_eq!(error.kind(), io::ErrorKind::InvalidInput);
+    assert!(error.to_string().contains("is not an address"), "{error}");
+    assert_eq!(error.downcast::<farside::Error>().unwrap().kind(), InvalidInput);
+}
