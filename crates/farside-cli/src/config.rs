@@ -33,6 +33,21 @@ pub fn run(args: &Args) -> Result {
     }
 }
 
+/// Variables that give a job's ranks the settings of a `FARSIDE_CONFIG` that names a pipe. This
+/// process has emptied it. The secret is left out, since a job has its own.
+pub fn piped_settings() -> Result<Vec<(String, String)>> {
+    const CONFIG: &str = "FARSIDE_CONFIG";
+    let is_stream = |path| std::fs::metadata(path).is_ok_and(|about| !about.is_file());
+    if !std::env::var_os(CONFIG).is_some_and(is_stream) {
+        return Ok(Vec::new());
+    }
+    let piped = crate::settings(&[])?.settings().into_iter().filter(|setting| {
+        matches!(setting.origin(), Origin::File { .. }) && setting.name() != "FARSIDE_SECRET"
+    });
+    let variables = piped.map(|setting| (setting.name().into(), setting.value().into()));
+    Ok(variables.chain([(CONFIG.into(), String::new())]).collect())
+}
+
 fn print_json(setting: &Setting) -> Result {
     output::json(&json!({
         "name": setting.name(),

@@ -72,6 +72,7 @@ impl Job {
         let mut job = self.env("FARSIDE_JOB", random_hex::<16>()?);
         job = job.env("FARSIDE_SECRET", random_hex::<32>()?);
         let command = job.supervisor.arg("--").args(&job.program);
+        command.envs(crate::config::piped_settings()?);
         // An enclosing job's meeting place is not this one's.
         command.env_remove("FARSIDE_ROOT");
         // Only the foreground process group may read a terminal, and the ranks are not in it.

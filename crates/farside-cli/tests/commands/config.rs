@@ -37,3 +37,23 @@ fn a_closed_stdout_ends_quietly_and_a_full_one_is_an_error() {
     let full = std::fs::File::options().write(true).open("/dev/full");
     Outcome::of(farside(&["config"]).stdout(full.unwrap())).expect(1, &["cannot write"]);
 }
+
+#[test]
+fn settings_from_a_pipe_apply_to_the_program_and_to_its_ranks() {
+    let piped = |args: &[&str], text: &str| {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        std::io::Write::write_all(&mut writer, text.as_bytes()).unwrap();
+        drop(writer);
+        Outcome::of(farside(args).env("FARSIDE_CONFIG", "/dev/stdin").stdin(reader))
+    };
+    let show = ["config", "--json", "peer_timeout"];
+    let in_ranks = [&["run", "-n", "2", "--", env!("CARGO_BIN_EXE_farside")], &show[..]].concat();
+    for (args, count) in [(&show[..], 1), (&in_ranks, 2)] {
+        let outcome = piped(args, "peer_timeout = '7s'").expect(0, &[]);
+        let values: Vec<_> = outcome.rows().iter().map(|row| row["value"].clone()).collect();
+        assert_eq!(values, vec!["7s"; count]);
+        assert_eq!(outcome.stderr, "");
+        piped(args, "peer_timeout = 'soon'").expect(2, &["FARSIDE_PEER_TIMEOUT", "soon"]);
+    }
+    piped(&show, "").expect(0, &["is empty", "only one process can read a pipe"]);
+}

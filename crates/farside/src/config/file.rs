@@ -4,15 +4,20 @@
 //! will rise only if an existing key changes its meaning. An unknown key is only a warning, so that
 //! one file can serve several releases.
 
-use std::fs::File;
+use std::collections::{BTreeMap, btree_map};
+use std::fs::{self, File};
 use std::io::{self, Read};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
+use std::sync::Mutex;
+use std::time::SystemTime;
 
 use toml::de::{DeTable, DeValue};
 
 use super::table::ROWS;
 use super::{Config, Origin, UnknownSetting, find, invalid, key, variable};
-use crate::Result;
+use crate::error::Result;
+use crate::sys::lock;
 
 const VERSION: u64 = 1;
 
@@ -70,10 +75,35 @@ impl Config {
 /// Reads a file, but not for ever if the path names something like `/dev/zero`.
 pub(super) fn read_small(path: &Path) -> io::Result<Vec<u8>> {
     const LARGEST: usize = 1 << 20;
-    let mut bytes = Vec::new();
-    let mut file = File::open(path)?.take(LARGEST as u64 + 1);
-    if file.read_to_end(&mut bytes)? > LARGEST {
+    let read = || {
+        let mut bytes = Vec::new();
+        File::open(path)?.take(LARGEST as u64 + 1).read_to_end(&mut bytes).map(|_| bytes)
+    };
+    let about = fs::metadata(path)?;
+    let bytes = if about.is_file() { read() } else { read_once(path, &about, read) }?;
+    if bytes.len() > LARGEST {
         return Err(io::Error::other("the file is larger than 1 MiB"));
+    }
+    Ok(bytes)
+}
+
+/// A pipe or a terminal gives its bytes only once, so the process remembers them.
+fn read_once(
+    path: &Path,
+    about: &fs::Metadata,
+    read: impl FnOnce() -> io::Result<Vec<u8>>,
+) -> io::Result<Vec<u8>> {
+    /// A device, an inode, and a time of creation in case the inode's number is used again.
+    type Identity = (u64, u64, Option<SystemTime>);
+    static STREAMS: Mutex<BTreeMap<Identity, Vec<u8>>> = Mutex::new(BTreeMap::new());
+
+    let bytes = match lock(&STREAMS).entry((about.dev(), about.ino(), about.created().ok())) {
+        btree_map::Entry::Occupied(known) => return Ok(known.get().clone()),
+        btree_map::Entry::Vacant(unknown) => unknown.insert(read()?).clone(),
+    };
+    if bytes.is_empty() && about.file_type().is_fifo() {
+        let why = "only one process can read a pipe, so give several a file or variables";
+        tracing::warn!("the pipe {path:?} is empty ({why})");
     }
     Ok(bytes)
 }
@@ -136,12 +166,15 @@ fn setting_text(row: usize, value: &DeValue<'_>, file: &Path, origin: &Origin) -
             return Err(refuse("is not UTF-8 (save the file as UTF-8)"));
         }
         // Ranks start in any folder, so a relative path starts from the file that holds it.
-        ("secret_file", DeValue::String(text)) => match (text.trim(), file.parent()) {
-            (text, Some(folder)) if !text.is_empty() && !text.starts_with("~/") => {
-                Some(folder.join(text).display().to_string())
+        // A pipe is in no folder.
+        ("secret_file", DeValue::String(text)) => {
+            match (text.trim(), file.parent().filter(|_| file.is_file())) {
+                (text, Some(folder)) if !text.is_empty() && !text.starts_with("~/") => {
+                    Some(folder.join(text).display().to_string())
+                }
+                (text, _) => Some(text.to_owned()),
             }
-            (text, _) => Some(text.to_owned()),
-        },
+        }
         (_, DeValue::String(text)) => Some(text.to_string()),
         ("secret" | "secret_file", _) => return Err(refuse("is not a string (put it in quotes)")),
         (_, DeValue::Array(items)) => {

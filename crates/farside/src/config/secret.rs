@@ -25,6 +25,8 @@ const OTHER_WAYS: &str = "set FARSIDE_SECRET, or name a file with FARSIDE_SECRET
 pub(crate) struct Secret {
     key: [u8; 32],
     file: Option<PathBuf>,
+    /// Such a file gives another key than the same text does in UTF-8.
+    looks_like_utf16: bool,
 }
 
 impl Secret {
@@ -38,7 +40,7 @@ impl Secret {
             return Err("it was made by a later farside (upgrade this one)");
         }
         let key = blake3::derive_key("farside shared secret, version 1", bytes);
-        Ok(Self { key, file })
+        Ok(Self { key, file, looks_like_utf16: looks_like_utf16(bytes) })
     }
 
     pub(crate) fn key(&self) -> &[u8; 32] {
@@ -48,6 +50,10 @@ impl Secret {
     /// What to do about a peer that has another secret.
     pub(crate) fn remedy(&self) -> String {
         match &self.file {
+            Some(file) if self.looks_like_utf16 => format!(
+                "{} is saved as UTF-16, and its bytes are the secret: save it as UTF-8 on every side",
+                file.display()
+            ),
             Some(file) => format!(
                 "copy {} to the other side, or give both the same FARSIDE_SECRET",
                 file.display()
@@ -55,6 +61,12 @@ impl Secret {
             None => "give both sides the same FARSIDE_SECRET".into(),
         }
     }
+}
+
+/// By its byte-order mark, or by the zeros of plain letters.
+fn looks_like_utf16(bytes: &[u8]) -> bool {
+    let zeros = bytes.iter().filter(|&&byte| byte == 0).count();
+    matches!(bytes, [0xff, 0xfe, ..] | [0xfe, 0xff, ..]) || 3 * zeros >= bytes.len()
 }
 
 impl fmt::Debug for Secret {

@@ -199,6 +199,29 @@ fn a_secret_file_and_a_variable_with_its_text_give_the_version_1_key() {
 }
 
 #[test]
+fn a_pipe_gives_its_settings_or_its_secret_every_time() {
+    let piped = |text: &str| {
+        let (reader, mut writer) = std::io::pipe().unwrap();
+        std::io::Write::write_all(&mut writer, text.as_bytes()).unwrap();
+        (format!("/dev/fd/{}", std::os::fd::AsRawFd::as_raw_fd(&reader)), reader)
+    };
+    // The second round's pipes may get the names of the first's.
+    for text in ["7s", "8s"] {
+        let settings = piped(&format!("peer_timeout = '{text}'\nsecret_file = 'key'"));
+        let secret = piped(text);
+        for _ in 0..2 {
+            let config = from(&[("FARSIDE_CONFIG", &settings.0)]).unwrap();
+            assert_eq!(
+                [value(&config, "peer_timeout"), value(&config, "secret_file")],
+                [text, "key"]
+            );
+            let key = key_of("FARSIDE_SECRET_FILE", &secret.0).unwrap();
+            assert_eq!(key, key_of("FARSIDE_SECRET", text).unwrap());
+        }
+    }
+}
+
+#[test]
 fn a_relative_secret_file_is_beside_the_configuration_file() {
     let config = from_file("secret_file = 'key'", &[]).unwrap();
     let folder = config.config.as_ref().unwrap().parent().unwrap();

@@ -103,6 +103,38 @@ fn both_sides_say_why_their_secrets_do_not_fit() {
     });
 }
 
+#[test]
+fn a_secret_file_in_utf16_matches_its_copy_and_is_blamed_for_a_mismatch() {
+    Test::on(Transport::Tcp).run(1, |process| {
+        keep_warnings();
+        let worker_with = |name: &str, bytes: &[u8]| {
+            let file = process.folder().join(name);
+            std::fs::write(&file, bytes).unwrap();
+            let settings = [("secret", ""), ("secret_file", file.to_str().unwrap())];
+            process.context_with(&settings).worker().unwrap()
+        };
+        let plain = worker_with("plain", b"open sesame\r\n");
+        for (name, text, unit) in [
+            ("little", "\u{feff}open sesame\r\n", u16::to_le_bytes as fn(u16) -> [u8; 2]),
+            ("big", "\u{feff}open sesame", u16::to_be_bytes),
+            ("unmarked", "open sesame\n", u16::to_le_bytes),
+        ] {
+            let bytes: Vec<_> = text.encode_utf16().flat_map(unit).collect();
+            let (wide, copy) = (worker_with(name, &bytes), worker_with("copy", &bytes));
+            connect_within(process, &wide, &copy).unwrap();
+            let words = format!("{name} is saved as UTF-16");
+            let kind = ErrorKind::Authentication;
+            assert_error(connect_within(process, &wide, &plain), kind, &[&words, "as UTF-8"]);
+            assert_error(
+                connect_within(process, &plain, &wide),
+                kind,
+                &["plain to the other side"],
+            );
+            await_warning(&words);
+        }
+    });
+}
+
 /// Calls something that is not this farside, and that answers with `words`.
 fn call_impostor(process: &Process, words: &[u8]) -> farside::Result<farside::Endpoint> {
     let impostor = TcpListener::bind((process.ip(), 0)).unwrap();
