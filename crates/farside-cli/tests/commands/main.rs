@@ -7,5 +7,6 @@ mod doctor;
 mod manual;
 mod ping;
 mod program;
+mod release;
 mod run;
 mod two_hosts;
