@@ -74,7 +74,6 @@ impl Context {
         Buf::adopt(bytes)
     }
 
-    #[allow(dead_code, reason = "for teams")]
     pub(crate) fn task(&self) -> Arc<Task> {
         self.0.service.as_ref().expect("only dropping takes the service").task()
     }

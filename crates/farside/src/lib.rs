@@ -5,7 +5,6 @@
 //! - A region's [`Key`], unpacked on an endpoint, is a [`RemoteRegion`] to put to, get from and change atomically.
 //! - Endpoints also carry tagged and active messages.
 //! - A [`Team`] is the ranks of a job, which run collectives together.
-//! - A [`Team`] joins the ranks of a job, and runs collectives.
 //! - A call that waits borrows its bytes. Its `start_` form owns them, and returns a [`Request`].
 
 mod address;
@@ -26,17 +25,18 @@ mod protocol;
 mod remote;
 mod request;
 mod resources;
-#[allow(dead_code, reason = "for teams")]
 mod service;
 mod sys;
+mod team;
 mod transport;
 mod watch;
 mod worker;
 
 pub use address::DEFAULT_PORT;
-pub use collective::{
-    Collective, Element, ElementType, Op, Operand, Operator, Pending, Plan, Team,
-};
+pub use collective::description::Collective;
+pub use collective::element::{Element, ElementType};
+pub use collective::operand::Operand;
+pub use collective::operator::{Op, Operator};
 pub use config::{Config, Origin, Setting, UnknownSetting, parse_duration, parse_size};
 pub use connect::{Incoming, PassedOver};
 pub use context::Context;
@@ -54,6 +54,7 @@ pub use memory::region::{Region, RegionBuilder, RegionRange};
 pub use message::{Envelope, Message, Received, Tag};
 pub use remote::{Piece, RemoteRegion};
 pub use request::{Outcome, Request};
+pub use team::{Pending, Plan, Team};
 pub use transport::Transport;
 pub use transport::verbs::route::Path;
 pub use worker::{Keepable, Local, Mode, Shared, Worker};

@@ -12,6 +12,10 @@ use crate::{Endpoint, EndpointId, Error, Failed, Local, Mode, Owned, Request, Re
 
 /// Teams keep their tags in other spaces.
 pub(crate) const USER_SPACE: u32 = 0;
+/// Those of teams: for the data of collectives, for news of failures, and for setting a team up.
+pub(crate) const COLLECTIVE_SPACE: u32 = 1;
+pub(crate) const NOTICE_SPACE: u32 = 2;
+pub(crate) const FORMING_SPACE: u32 = 3;
 
 /// Which messages a receive takes. A plain `u64` stands for exactly that tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -247,7 +247,8 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
         let take = |operation| {
             let mut engine = self.worker.enter()?;
             let result = engine.take(operation);
-            if result.is_none() {
+            // A waker that is replaced is woken.
+            if result.is_none() && !engine.has_waker(operation, waker) {
                 engine.set_waker(operation, waker.clone());
             }
             Ok(result)

@@ -5,37 +5,21 @@
 use std::marker::PhantomData;
 use std::ops;
 
-use super::{ElementType, Op};
-use crate::Plain;
-use crate::memory::reduce::{Kernel, Rule, map, on_words};
+use half::{bf16, f16};
+
+use super::element::ElementType;
+use super::operator::Op;
+use crate::memory::local::Plain;
+use crate::memory::reduce::{Kernel, Rule, combine_with};
 use crate::memory::shared::SpanMut;
 
 /// For floats, `op` must be one that takes them.
 #[inline(always)]
 pub(super) fn kernel_for(element: ElementType, op: Op) -> Kernel {
-    (RULES[element as usize][op as usize].kernel)()
+    RULES[element as usize][op as usize]
 }
 
-/// Combines the numbers that two words are made of, as the kernel would.
-#[inline(always)]
-pub(super) fn combine_words(element: ElementType, op: Op, left: u64, right: u64) -> u64 {
-    (RULES[element as usize][op as usize].words)(left, right)
-}
-
-/// A [`Rule`], compiled for spans and for single words.
-#[derive(Clone, Copy)]
-struct Compiled {
-    kernel: fn() -> Kernel,
-    words: fn(u64, u64) -> u64,
-}
-
-impl Compiled {
-    const fn of<R: Rule>() -> Self {
-        Self { kernel: Kernel::new::<R>, words: on_words::<R> }
-    }
-}
-
-static RULES: [[Compiled; Op::ALL.len()]; ElementType::ALL.len()] = {
+static RULES: [[Kernel; Op::ALL.len()]; ElementType::ALL.len()] = {
     let mut rules = [[rule_for(ElementType::U8, Op::Sum); _]; _];
     let mut index = 0;
     while index < ElementType::ALL.len() * Op::ALL.len() {
@@ -48,7 +32,7 @@ static RULES: [[Compiled; Op::ALL.len()]; ElementType::ALL.len()] = {
 };
 
 /// Types that give the same bits share one.
-const fn rule_for(element: ElementType, op: Op) -> Compiled {
+const fn rule_for(element: ElementType, op: Op) -> Kernel {
     use ElementType::*;
     match element {
         U8 => integer::<u8, u8>(op),
@@ -59,38 +43,38 @@ const fn rule_for(element: ElementType, op: Op) -> Compiled {
         I32 => integer::<u32, i32>(op),
         U64 => integer::<u64, u64>(op),
         I64 => integer::<u64, i64>(op),
-        F16 => number::<Half, Half>(op),
-        Bf16 => number::<Brain, Brain>(op),
+        F16 => number::<f16, f16>(op),
+        Bf16 => number::<bf16, bf16>(op),
         F32 => number::<f32, f32>(op),
         F64 => number::<f64, f64>(op),
     }
 }
 
-const fn integer<Unsigned: Integer, Ordered: Number>(op: Op) -> Compiled {
+const fn integer<Unsigned: Integer, Ordered: Number>(op: Op) -> Kernel {
     match op {
-        Op::BitAnd => Compiled::of::<BitAnd<u8>>(),
-        Op::BitOr => Compiled::of::<BitOr<u8>>(),
-        Op::BitXor => Compiled::of::<BitXor<u8>>(),
-        Op::And => Compiled::of::<And<Unsigned>>(),
-        Op::Or => Compiled::of::<Or<Unsigned>>(),
-        Op::Xor => Compiled::of::<Xor<Unsigned>>(),
+        Op::BitAnd => Kernel::new::<BitAnd<u8>>(),
+        Op::BitOr => Kernel::new::<BitOr<u8>>(),
+        Op::BitXor => Kernel::new::<BitXor<u8>>(),
+        Op::And => Kernel::new::<And<Unsigned>>(),
+        Op::Or => Kernel::new::<Or<Unsigned>>(),
+        Op::Xor => Kernel::new::<Xor<Unsigned>>(),
         _ => number::<Unsigned, Ordered>(op),
     }
 }
 
-const fn number<Added: Number, Ordered: Number>(op: Op) -> Compiled {
+const fn number<Added: Number, Ordered: Number>(op: Op) -> Kernel {
     match op {
-        Op::Product => Compiled::of::<Product<Added>>(),
-        Op::Min => Compiled::of::<Min<Ordered>>(),
-        Op::Max => Compiled::of::<Max<Ordered>>(),
-        _ => Compiled::of::<Sum<Added>>(),
+        Op::Product => Kernel::new::<Product<Added>>(),
+        Op::Min => Kernel::new::<Min<Ordered>>(),
+        Op::Max => Kernel::new::<Max<Ordered>>(),
+        _ => Kernel::new::<Sum<Added>>(),
     }
 }
 
 /// Turns sums into averages.
 pub(super) fn divide(element: ElementType, sums: SpanMut<'_>, ranks: usize) {
     fn each<T: Number>(sums: SpanMut<'_>, ranks: usize) {
-        map(sums, |sum: T| sum.share(ranks));
+        combine_with(|sum: T, _| sum.share(ranks), sums, sums.readable(), sums.readable());
     }
     use ElementType::*;
     let each = match element {
@@ -102,8 +86,8 @@ pub(super) fn divide(element: ElementType, sums: SpanMut<'_>, ranks: usize) {
         I32 => each::<i32>,
         U64 => each::<u64>,
         I64 => each::<i64>,
-        F16 => each::<Half>,
-        Bf16 => each::<Brain>,
+        F16 => each::<f16>,
+        Bf16 => each::<bf16>,
         F32 => each::<f32>,
         F64 => each::<f64>,
     };
@@ -201,33 +185,32 @@ numbers!(f32, f64 => |a, b, ranks|
     one_nan!(a + b), one_nan!(a * b), pick!(a < b, |), pick!(a > b, &), one_nan!(a / ranks as Self));
 
 // `f32` has over twice the precision of either, so rounding twice gives the correctly rounded result.
-numbers!(Half, Brain => |a, b, ranks|
+numbers!(f16, bf16 => |a, b, ranks|
     Self::narrow(a.widen().sum(b.widen())),
     Self::narrow(a.widen().product(b.widen())),
     Self::narrow(a.widen().least(b.widen())),
     Self::narrow(a.widen().greatest(b.widen())),
     Self::narrow(a.widen().share(ranks)));
 
-/// The bits of an `f16`. The `half` crate tests the CPU at each conversion, which stops vectorising.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-struct Half(u16);
+/// A float of 16 bits. The `half` crate tests the CPU at each conversion, which stops vectorising.
+trait Narrow {
+    fn widen(self) -> f32;
+    fn narrow(value: f32) -> Self;
+}
 
-// SAFETY: it is a `u16`.
-unsafe impl Plain for Half {}
+/// The difference between the exponent biases of `f32` and `f16`, in place.
+const REBIAS: u32 = (127 - 15) << 23;
+const LEAST_NORMAL: u32 = REBIAS + (1 << 23);
 
-impl Half {
-    /// The difference between the two formats' exponent biases, in place.
-    const REBIAS: u32 = (127 - 15) << 23;
-    const LEAST_NORMAL: u32 = Self::REBIAS + (1 << 23);
-
+impl Narrow for f16 {
     #[inline(always)]
     fn widen(self) -> f32 {
-        let (sign, magnitude) = (u32::from(self.0 & 0x8000) << 16, u32::from(self.0 & 0x7fff));
+        let (sign, magnitude) =
+            (u32::from(self.to_bits() & 0x8000) << 16, u32::from(self.to_bits() & 0x7fff));
         let subnormal = (magnitude as i32 as f32 / (1 << 24) as f32).to_bits();
-        let normal = (magnitude << 13) + Self::REBIAS;
+        let normal = (magnitude << 13) + REBIAS;
         let finite = if magnitude < 0x0400 { subnormal } else { normal };
-        f32::from_bits(sign | if magnitude < 0x7c00 { finite } else { normal + Self::REBIAS })
+        f32::from_bits(sign | if magnitude < 0x7c00 { finite } else { normal + REBIAS })
     }
 
     #[inline(always)]
@@ -236,38 +219,29 @@ impl Half {
         // Beside 0.5, an `f32`'s last place is worth exactly an `f16`'s least subnormal.
         let subnormal = (value.abs() + 0.5).to_bits().wrapping_sub(0.5f32.to_bits());
         let rounded = magnitude.wrapping_add(0xfff + (magnitude >> 13 & 1));
-        let normal = (rounded.wrapping_sub(Self::REBIAS) >> 13).min(0x7c00);
-        let number = if magnitude < Self::LEAST_NORMAL { subnormal } else { normal };
-        Self(if value.is_nan() { 0x7e00 } else { sign | number } as u16)
+        let normal = (rounded.wrapping_sub(REBIAS) >> 13).min(0x7c00);
+        let number = if magnitude < LEAST_NORMAL { subnormal } else { normal };
+        Self::from_bits(if value.is_nan() { 0x7e00 } else { sign | number } as u16)
     }
 }
 
-/// The bits of a `bf16`: the upper half of an `f32`.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-struct Brain(u16);
-
-// SAFETY: it is a `u16`.
-unsafe impl Plain for Brain {}
-
-impl Brain {
+/// It is the upper half of an `f32`.
+impl Narrow for bf16 {
     #[inline(always)]
     fn widen(self) -> f32 {
-        f32::from_bits(u32::from(self.0) << 16)
+        f32::from_bits(u32::from(self.to_bits()) << 16)
     }
 
     /// The only NaN that gets here is `f32::NAN`, which rounding leaves alone.
     #[inline(always)]
     fn narrow(value: f32) -> Self {
         let bits = value.to_bits();
-        Self((bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16)
+        Self::from_bits((bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use half::{bf16, f16};
-
     use super::*;
 
     #[test]
@@ -276,12 +250,12 @@ mod tests {
             for b in [0, 1, 0x03ff, 0x3c01, 0x7bff, 0xfc00, a.wrapping_mul(40503)] {
                 let (x, y) = (f16::from_bits(a), f16::from_bits(b));
                 let plain = |value: f16| if value.is_nan() { f16::NAN } else { value }.to_bits();
-                assert_eq!(Half(a).sum(Half(b)).0, plain(x + y), "{x} + {y}");
-                assert_eq!(Half(a).product(Half(b)).0, plain(x * y), "{x} * {y}");
+                assert_eq!(x.sum(y).to_bits(), plain(x + y), "{x} + {y}");
+                assert_eq!(x.product(y).to_bits(), plain(x * y), "{x} * {y}");
                 let (x, y) = (bf16::from_bits(a), bf16::from_bits(b));
                 let plain = |value: bf16| if value.is_nan() { bf16::NAN } else { value }.to_bits();
-                assert_eq!(Brain(a).sum(Brain(b)).0, plain(x + y), "{x} + {y}");
-                assert_eq!(Brain(a).product(Brain(b)).0, plain(x * y), "{x} * {y}");
+                assert_eq!(x.sum(y).to_bits(), plain(x + y), "{x} + {y}");
+                assert_eq!(x.product(y).to_bits(), plain(x * y), "{x} * {y}");
             }
         }
     }

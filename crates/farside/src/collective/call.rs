@@ -2,16 +2,18 @@
 
 use std::sync::Arc;
 
+use super::element::ElementType;
+use super::operator::Op;
 use super::operator::sealed::Reducer;
-use super::shape::{Counts, Kind, Shape};
+use super::shape::{Counts, Shape};
 use super::signature::{Purpose, Signature};
-use super::{ElementType, Op};
+use crate::config::algorithms::Kind;
+use crate::error::{Error, ErrorKind, Result};
 use crate::memory::shared::{Span, SpanMut};
-use crate::{Error, ErrorKind, Result};
 
 /// A `Collective` without its type.
 #[derive(Clone, Debug)]
-pub(super) struct Recipe {
+pub(crate) struct Recipe {
     pub kind: Kind,
     pub root: usize,
     pub element: Option<ElementType>,
@@ -23,7 +25,7 @@ pub(super) struct Recipe {
 
 /// A call's memory.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Buffers<'a> {
+pub(crate) struct Buffers<'a> {
     /// The same as `output` in place.
     pub input: Span<'a>,
     pub output: SpanMut<'a>,
@@ -39,19 +41,6 @@ impl<'a> Buffers<'a> {
     #[inline(always)]
     pub fn in_place(data: SpanMut<'a>) -> Self {
         Self { input: data.readable(), output: data, in_place: true }
-    }
-
-    /// # Safety
-    /// The memory must stay valid until the call that uses it has ended.
-    pub unsafe fn extend(self) -> Buffers<'static> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            Buffers {
-                input: self.input.extend(),
-                output: self.output.extend(),
-                in_place: self.in_place,
-            }
-        }
     }
 }
 

@@ -5,11 +5,13 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use super::call::Recipe;
+use super::element::ElementType;
+use super::operator::Operator;
 use super::operator::sealed::Reducer;
-use super::shape::{Counts, Kind};
+use super::shape::Counts;
 use super::signature::Purpose;
-use super::{ElementType, Operator};
-use crate::Plain;
+use crate::config::algorithms::Kind;
+use crate::memory::local::Plain;
 
 /// What a team is to do with elements of type `T`: a description for [`Team::run`](crate::Team::run),
 /// [`Team::start`](crate::Team::start) and [`Team::plan`](crate::Team::plan).
@@ -27,7 +29,7 @@ use crate::Plain;
 /// # Ok::<(), farside::Error>(())
 /// ```
 pub struct Collective<T> {
-    pub(super) recipe: Recipe,
+    pub(crate) recipe: Recipe,
     elements: PhantomData<fn(T)>,
 }
 
@@ -47,7 +49,7 @@ impl<T: Plain> Collective<T> {
         self
     }
 
-    pub(super) fn part_of(mut self, purpose: Purpose) -> Self {
+    pub(crate) fn part_of(mut self, purpose: Purpose) -> Self {
         self.recipe.purpose = Some(purpose);
         self
     }

@@ -5,7 +5,7 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-use crate::Plain;
+use crate::memory::local::Plain;
 
 /// A number that [`Op`](crate::Op) can reduce: an integer of 8 to 64 bits, `f16`, `bf16`, `f32` or `f64`.
 pub trait Element: Plain + sealed::Sealed {}

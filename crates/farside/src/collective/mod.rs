@@ -1,49 +1,29 @@
-//! Teams of ranks and their collectives.
+//! What the ranks of a team compute together. Who they are is `team`'s business, which this module
+//! sees only as a [`group::Group`].
 //!
-//! A [`Collective`] and its buffers give a shape (`call`), which an algorithm compiles into a
-//! `schedule`. The `executor` runs schedules over the host's `board` of shared slots and over the
-//! endpoints of the job's `mesh`. Small blocking calls on one host take the short cut in `direct`.
+//! A [`description::Collective`] and its buffers give a shape (`call`), which an `algorithm` compiles
+//! into a `schedule`. The `queue` keeps a rank's calls in order, and its `executor` runs them over the
+//! host's shared `segment` and over endpoints. Small blocking calls on one host take the short cut in `direct`.
 
 mod algorithm;
 mod arithmetic;
-mod bias;
-mod blocking;
-mod board;
-mod bootstrap;
-mod call;
-mod description;
+pub(crate) mod call;
+pub(crate) mod description;
 mod direct;
-mod element;
+pub(crate) mod element;
 mod executor;
-mod ledger;
-mod mesh;
-mod operand;
-mod operator;
-mod pair;
-mod patience;
-mod plan;
-mod progress;
+pub(crate) mod group;
+pub(crate) mod history;
+pub(crate) mod lend;
+pub(crate) mod operand;
+pub(crate) mod operator;
+mod position;
+pub(crate) mod queue;
 mod schedule;
+pub(crate) mod segment;
 mod shape;
-mod signature;
+pub(crate) mod signature;
 #[cfg(test)]
 mod simulator;
-mod state;
-mod team;
-mod ticket;
-mod tuning;
-mod wire;
-
-pub(crate) use algorithm::Forced;
-pub use description::Collective;
-pub use element::{Element, ElementType};
-pub use operand::Operand;
-pub use operator::{Op, Operator};
-pub use plan::{Pending, Plan};
-pub use team::Team;
-#[cfg(any(test, fuzzing))]
-pub use {bootstrap::fuzz::bootstrap, mesh::fuzz::notice};
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../../docs/collectives.md")]
-struct Manual;
+pub(crate) mod topology;
+pub(crate) mod tuning;

@@ -1,8 +1,9 @@
 //! The buffers that a collective can own.
 
+use crate::memory::buf::Buf;
 use crate::memory::local::sealed::Write;
+use crate::memory::local::{Foreign, Plain};
 use crate::memory::shared::SpanMut;
-use crate::{Buf, Foreign, Plain};
 
 /// A buffer of `T` that a started collective can own: a `Vec<T>`, a [`Buf`] or [`Foreign`] memory
 /// that holds such elements, or `()` for none. An input is only read.
@@ -13,34 +14,34 @@ impl<T: Plain> Operand<T> for Buf {}
 impl<T: Plain> Operand<T> for Foreign {}
 impl<T: Plain> Operand<T> for () {}
 
-mod sealed {
+pub(super) mod sealed {
     use super::*;
 
     /// The bytes of each implementor stay where they are when it is moved or forgotten.
     pub trait Sealed {
-        fn lend(&mut self) -> SpanMut<'_>;
+        fn bytes_mut(&mut self) -> SpanMut<'_>;
     }
 
     impl<T: Plain> Sealed for Vec<T> {
-        fn lend(&mut self) -> SpanMut<'_> {
+        fn bytes_mut(&mut self) -> SpanMut<'_> {
             self.span_mut()
         }
     }
 
     impl Sealed for Buf {
-        fn lend(&mut self) -> SpanMut<'_> {
+        fn bytes_mut(&mut self) -> SpanMut<'_> {
             self.span_mut()
         }
     }
 
     impl Sealed for Foreign {
-        fn lend(&mut self) -> SpanMut<'_> {
+        fn bytes_mut(&mut self) -> SpanMut<'_> {
             self.span_mut()
         }
     }
 
     impl Sealed for () {
-        fn lend(&mut self) -> SpanMut<'_> {
+        fn bytes_mut(&mut self) -> SpanMut<'_> {
             SpanMut::EMPTY
         }
     }

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::Element;
-use crate::Plain;
+use super::element::Element;
+use crate::memory::local::Plain;
 use crate::memory::reduce::combine_with;
 use crate::memory::shared::{Span, SpanMut};
 
@@ -55,7 +55,7 @@ impl Op {
 /// An [`Op`] over a built-in number, or a function `Fn(T, T) -> T` over any plain type.
 ///
 /// A function must be associative and commutative, and must not call the team. It may run on the
-/// team's progress thread. If it panics, the team fails.
+/// context's service thread, so it must not block. If it panics, the team fails.
 pub trait Operator<T>: sealed::Sealed<T> {}
 
 impl<T: Element> Operator<T> for Op {}

@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::pair::Venue;
 use super::tuning::IN_FLIGHT;
 
 /// How many bytes fit in a slot's head, in the cache line of its flag.
@@ -11,7 +10,7 @@ pub(super) const INLINE: usize = 56;
 
 /// A piece of memory that a step can name. Rounds count from the start of the call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Area {
+pub(crate) enum Area {
     Input,
     Output,
     Scratch,
@@ -19,7 +18,7 @@ pub(super) enum Area {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Extent {
+pub(crate) struct Extent {
     pub area: Area,
     pub offset: usize,
     pub len: usize,
@@ -59,7 +58,7 @@ pub(super) fn pieces(len: usize, size: usize) -> usize {
 
 /// The extents of one step are equally long. A target either equals an operand or lies apart from it.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Step {
+pub(crate) enum Step {
     Send {
         rank: usize,
         from: Extent,
@@ -78,7 +77,7 @@ pub(super) enum Step {
         stream: bool,
     },
     /// The next two or three steps are copies, the last into the rank's slot, that may go on at once.
-    Weave(usize),
+    Interleave(usize),
     Reduce {
         to: Extent,
         left: Extent,
@@ -104,15 +103,54 @@ pub(super) enum Step {
     Release {
         rounds: u32,
     },
+    /// Goes back to step `from`, with private memory `stride` bytes and slots `rounds` further on, until
+    /// the laps cover `len` bytes and every stream that was announced.
+    Repeat {
+        from: usize,
+        len: usize,
+        stride: usize,
+        rounds: u32,
+    },
+    /// Says where a reader's block lies in the rank's stream: all that it has for its host, end to end.
+    Announce {
+        to: Extent,
+        block: Announcement,
+    },
+    /// Reads what `member`, which is `rank`, has announced. The block must have `len` bytes.
+    Verify {
+        member: u16,
+        rank: usize,
+        from: Extent,
+        len: usize,
+    },
+    /// Copies what this lap's slot holds of a block that lies at `start` in the rank's stream.
+    Pack {
+        round: u32,
+        from: Extent,
+        start: usize,
+    },
+    /// An `Expect` and a `Copy`, if this lap's slot of `member` holds any of the block `to`.
+    ExpectPart {
+        member: u16,
+        round: u32,
+        to: Extent,
+    },
+    Unpack {
+        member: u16,
+        round: u32,
+        to: Extent,
+    },
 }
 
+/// A block's start and length in a stream, and the length of the stream.
+pub(super) type Announcement = [u64; 3];
+
 #[derive(Debug, Default)]
-pub(super) struct Schedule {
+pub(crate) struct Schedule {
     pub steps: Vec<Step>,
     pub scratch: usize,
-    /// How many rounds of the board the call takes; the same for every member.
+    /// How many rounds of the segment the call takes if nothing repeats; the same for every member.
     pub rounds: u32,
-    pub venue: Venue,
     /// The ranks that it exchanges messages with.
     pub peers: Vec<usize>,
 }
@@ -159,7 +197,6 @@ pub(super) struct Builder {
     pub unit: usize,
     /// Whether results should bypass the caches.
     pub streaming: bool,
-    pub venue: Venue,
 }
 
 impl Builder {
@@ -172,7 +209,6 @@ impl Builder {
             me: rank,
             unit,
             streaming: false,
-            venue: Venue::Own,
         }
     }
 
@@ -287,7 +323,8 @@ impl Builder {
         }
         if to.len > 0 {
             self.will_write(to);
-            let stream = self.streaming && last && to != left && to != right;
+            let is_private = !matches!(to.area, Area::Slot { .. });
+            let stream = self.streaming && last && is_private && to != left && to != right;
             self.push(Step::Reduce { to, left, right, stream });
         }
     }
@@ -297,7 +334,7 @@ impl Builder {
         self.push(Step::Divide(sums));
     }
 
-    /// Sets aside `count` rounds of the board, and returns the first.
+    /// Sets aside `count` rounds of the segment, and returns the first.
     pub fn take_rounds(&mut self, count: usize) -> usize {
         let first = self.schedule.rounds as usize;
         self.schedule.rounds += count as u32;
@@ -306,6 +343,18 @@ impl Builder {
 
     pub fn push(&mut self, step: Step) {
         self.schedule.steps.push(step);
+    }
+
+    /// Has the steps of `lap`, which may transfer nothing, [repeated](Step::Repeat).
+    pub fn repeat(&mut self, len: usize, stride: usize, lap: impl FnOnce(&mut Self)) {
+        let (from, before) = (self.mark(), self.schedule.rounds);
+        lap(self);
+        self.push(Step::Repeat { from, len, stride, rounds: self.schedule.rounds - before });
+    }
+
+    /// The team's number for a position.
+    pub fn rank(&self, position: usize) -> usize {
+        self.ranks[position]
     }
 
     /// Where the next step will stand.
@@ -328,6 +377,6 @@ impl Builder {
         self.await_all();
         self.schedule.peers.sort_unstable();
         self.schedule.peers.dedup();
-        Schedule { venue: self.venue, ..self.schedule }
+        self.schedule
     }
 }

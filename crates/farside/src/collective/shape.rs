@@ -1,57 +1,20 @@
-//! All that a schedule depends on: the call's shape, and where the ranks are.
+//! The shape of a call: all that its schedule depends on, apart from where the ranks are.
 
 use std::sync::Arc;
 
 use super::schedule::{Area, Extent};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
-    Barrier,
-    Broadcast,
-    Reduce,
-    Allreduce,
-    ReduceScatter,
-    Gather,
-    Scatter,
-    Allgather,
-    Alltoall,
-}
-
-impl Kind {
-    pub(crate) const ALL: [Self; 9] = {
-        use Kind::*;
-        [Barrier, Broadcast, Reduce, Allreduce, ReduceScatter, Gather, Scatter, Allgather, Alltoall]
-    };
-
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Barrier => "barrier",
-            Self::Broadcast => "broadcast",
-            Self::Reduce => "reduce",
-            Self::Allreduce => "allreduce",
-            Self::ReduceScatter => "reduce_scatter",
-            Self::Gather => "gather",
-            Self::Scatter => "scatter",
-            Self::Allgather => "allgather",
-            Self::Alltoall => "alltoall",
-        }
-    }
-
-    pub(super) fn has_root(self) -> bool {
-        matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
-    }
-}
+use crate::config::algorithms::Kind;
 
 /// The element counts of a variable-count form, one a rank.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Counts {
+pub(crate) struct Counts {
     pub blocks: Vec<usize>,
     /// For alltoallv, whose `blocks` are those sent.
     pub received: Option<Vec<usize>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Shape {
+pub(crate) struct Shape {
     pub kind: Kind,
     pub root: usize,
     /// The size of an element.
@@ -129,7 +92,7 @@ impl Shape {
 
 /// A buffer's division into consecutive blocks.
 #[derive(Clone, Debug)]
-pub(super) struct Blocks {
+pub(crate) struct Blocks {
     /// Each block's start, and then the end of the last.
     edges: Vec<usize>,
 }
@@ -161,6 +124,10 @@ impl Blocks {
         self.edges.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap_or(0)
     }
 
+    pub fn smallest(&self) -> usize {
+        self.edges.windows(2).map(|pair| pair[1] - pair[0]).min().unwrap_or(0)
+    }
+
     pub fn total(&self) -> usize {
         self.start(usize::MAX)
     }
@@ -177,43 +144,5 @@ impl Blocks {
     /// The blocks from `first` up to `end`.
     pub fn run(&self, whole: Extent, first: usize, end: usize) -> Extent {
         whole.part(self.start(first)..self.start(end))
-    }
-}
-
-/// Which ranks of a team share a board.
-#[derive(Clone, Debug)]
-pub(super) struct Topology {
-    /// Each host's ranks in order. The first is its leader, and hosts are in their leaders' order.
-    pub hosts: Vec<Vec<usize>>,
-    /// Each rank's host, and its place there.
-    pub places: Vec<(usize, usize)>,
-}
-
-impl Topology {
-    /// Groups the ranks that have equal labels.
-    pub fn new<L: Eq + std::hash::Hash>(labels: impl Iterator<Item = L>) -> Self {
-        let mut numbers = std::collections::HashMap::new();
-        let (mut hosts, mut places) = (Vec::<Vec<usize>>::new(), Vec::new());
-        for (rank, label) in labels.enumerate() {
-            let host = *numbers.entry(label).or_insert(hosts.len());
-            hosts.resize_with(numbers.len(), Vec::new);
-            places.push((host, hosts[host].len()));
-            hosts[host].push(rank);
-        }
-        Self { hosts, places }
-    }
-
-    pub fn size(&self) -> usize {
-        self.places.len()
-    }
-
-    /// Whether each host's ranks are consecutive.
-    pub fn is_grouped(&self) -> bool {
-        self.places.is_sorted()
-    }
-
-    /// The ranks on the host of `rank`, itself included.
-    pub fn neighbours(&self, rank: usize) -> &[usize] {
-        &self.hosts[self.places[rank].0]
     }
 }

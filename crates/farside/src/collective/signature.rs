@@ -2,11 +2,12 @@
 
 use std::fmt::Display;
 
-use super::shape::Kind;
-use super::{ElementType, Op};
+use super::element::ElementType;
+use super::operator::Op;
+use crate::config::algorithms::Kind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Signature {
+pub(crate) struct Signature {
     /// From the lowest bits up: 4 of kind or purpose, 1 for varied counts, 4 of operator, 23 of type, 32 of root.
     pub form: u64,
     /// The bytes of a block, or a hash of the counts that all ranks give.
@@ -16,7 +17,7 @@ pub(super) struct Signature {
 /// A call of the team that is made of collectives. It stands for their kind, so that they match no
 /// collective of the user's, and errors name what the user called.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Purpose {
+pub(crate) enum Purpose {
     Split = 14,
     Share = 15,
 }
@@ -73,8 +74,8 @@ impl Signature {
         let say = |what: &str, ours: &dyn Display, theirs: &dyn Display| {
             format!("the {what} is {ours} on rank {rank}, but {theirs} on rank {other_rank}")
         };
-        let mut facts = self.facts().into_iter().zip(other.facts());
-        if let Some(((what, ours), (_, theirs))) = facts.find(|(ours, theirs)| ours != theirs) {
+        let mut fields = self.fields().into_iter().zip(other.fields());
+        if let Some(((what, ours), (_, theirs))) = fields.find(|(ours, theirs)| ours != theirs) {
             return Some(say(what, &ours, &theirs));
         }
         if self.form & VARIED == 0 || self.size == other.size {
@@ -104,7 +105,7 @@ impl Signature {
         }
     }
 
-    fn facts(self) -> [(&'static str, String); 5] {
+    fn fields(self) -> [(&'static str, String); 5] {
         let op = Op::ALL.get(self.form as usize >> 5 & 15);
         let code = self.form >> 9 & 0x7f_ffff;
         let (element, unit) = match ElementType::ALL.get(code as usize) {
@@ -131,6 +132,6 @@ fn hash(counts: &[usize]) -> u64 {
 
 /// One-to-one in each argument, so a single difference always shows.
 #[inline(always)]
-pub(super) fn mix(hash: u64, value: u64) -> u64 {
+pub(crate) fn mix(hash: u64, value: u64) -> u64 {
     (hash.rotate_left(29) ^ value).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }

@@ -1,5 +1,6 @@
 //! Settings: the defaults, overridden by a file, then by the environment, then by code.
 
+pub(crate) mod algorithms;
 mod file;
 pub(crate) mod secret;
 mod setting;

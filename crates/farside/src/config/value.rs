@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::units::{parse_duration, parse_size, show_duration, show_size};
-use crate::collective::Forced;
+use crate::config::algorithms::Forced;
 use crate::{Transport, address};
 
 pub(super) struct Kind<T> {

@@ -11,6 +11,7 @@ mod acceptor;
 pub(crate) mod auth;
 mod choose;
 mod dial;
+pub(crate) mod hello;
 mod incoming;
 pub(crate) mod ports;
 mod shm;

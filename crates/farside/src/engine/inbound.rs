@@ -8,9 +8,9 @@ use super::peer::PeerId;
 use super::receive::Waiting;
 use super::{Engine, Peers, token};
 use crate::Result;
+use crate::memory::bulk;
 use crate::memory::grant::Grant;
 use crate::memory::shared::{Span, SpanMut};
-use crate::memory::{bulk, cpu};
 use crate::protocol::frame::{Header, Kind, MOST_AWAITED, MOST_OFFERS, Refusal, WHOLE, flag};
 use crate::protocol::violation;
 use crate::sys::Interest;
@@ -198,7 +198,7 @@ impl Engine {
         target: Target,
         bytes: Span<'_>,
     ) -> Result<()> {
-        let is_huge = len >= HUGE && cpu::streams_well();
+        let is_huge = len >= HUGE;
         self.peers[id.index()].inbound = Inbound { left: len, is_huge, target };
         self.continue_payload(id, bytes)
     }

@@ -8,7 +8,6 @@ mod accept;
 mod by_hand;
 mod direct;
 mod entry;
-#[allow(dead_code, reason = "for teams")]
 mod external;
 mod inbound;
 mod lifecycle;

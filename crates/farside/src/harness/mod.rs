@@ -19,9 +19,9 @@ use std::time::{Duration, Instant};
 pub use parsers::{address, handshake, key, settings};
 pub use rogue::{frames, ring};
 
-pub use crate::collective::{bootstrap, notice};
 use crate::connect::Connection;
 use crate::sys::Fd;
+pub use crate::team::{bootstrap, notice};
 use crate::transport::Link;
 use crate::transport::tcp::TcpLink;
 pub use crate::transport::verbs::route::fuzz::route;

@@ -1,6 +1,5 @@
 //! Long copies and cache hints, in instructions that the optimiser cannot see into.
 
-use super::cpu;
 use super::shared::{Span, SpanMut};
 
 /// Beyond this length, the C library may copy with `rep movsb`.
@@ -12,6 +11,7 @@ const HALVED: usize = 32 << 10;
 #[cfg(target_arch = "x86_64")]
 const TURN: usize = 128;
 /// How far ahead copies ask for their lines.
+#[cfg(target_arch = "x86_64")]
 pub(super) const PREFETCH: usize = 1 << 10;
 
 /// Copies `$turns` times a line and the one that lies `$gap` after it, `$step` further on each time.
@@ -80,37 +80,11 @@ fn copy_in_vectors<const STREAM: bool>(_: SpanMut<'_>, _: Span<'_>) -> bool {
     false
 }
 
-/// Makes a copy that is not [`SHORT`] if the C library would make it badly, and says whether it did.
+/// Makes a copy that is not [`SHORT`] in a loop, and says whether it did. `rep movsb` is slower into
+/// lines that another core has read, and on some CPUs twenty times slower at the offsets that a `Vec` has.
 #[inline(never)]
 pub(super) fn copy(to: SpanMut<'_>, from: Span<'_>) -> bool {
-    cpu::shuns_rep_movsb() && copy_in_vectors::<false>(to, from)
-}
-
-/// Copies into lines that another core has read, and will read again. A loop beats `rep movsb` at that.
-#[inline(always)]
-pub(crate) fn hand_over(to: SpanMut<'_>, from: Span<'_>) {
-    if from.len() <= SHORT || !copy_in_vectors::<false>(to, from) {
-        to.copy_from(from);
-    }
-}
-
-/// Copies out of lines that another core has written, and that this one will write next. They are
-/// fetched for writing, which saves asking for them a second time.
-pub(crate) fn take_over(to: SpanMut<'_>, from: Span<'_>) {
-    const PIECE: usize = 256;
-    let len = to.len().min(from.len());
-    let claim = |at: usize| {
-        prefetch_for_write(from.start().as_ptr().wrapping_add(at));
-        prefetch_for_write(to.start().as_ptr().wrapping_add(at));
-    };
-    let mut claimed = 0;
-    for at in (0..len).step_by(PIECE) {
-        while claimed < len.min(at + PIECE + PREFETCH) {
-            claim(claimed);
-            claimed += 64;
-        }
-        to.skip(at).copy_from(from.skip(at).first(PIECE));
-    }
+    copy_in_vectors::<false>(to, from)
 }
 
 /// Copies around the caches, which saves fetching lines that are only going to be overwritten.

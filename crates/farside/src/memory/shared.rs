@@ -1,5 +1,5 @@
 //! Bytes which a peer or a device may be writing at the same time. Only this module, `bulk`,
-//! `fold`, `weave` and `reduce` touch them.
+//! `interleave` and `reduce` touch them.
 //!
 //! No reference ever covers such bytes. Copies go through code that the optimiser cannot see into,
 //! so a race gives torn bytes and nothing worse. Words are read and written atomically.
@@ -147,7 +147,8 @@ impl<'a, const WRITE: bool> Span<'a, WRITE> {
         if word.is_aligned() { Some(unsafe { word.as_ref() }) } else { None }
     }
 
-    /// As [`Self::word`], for 32 bits. Only the module `half_word` may use the result.
+    /// As [`Self::word`], for 32 bits. Where the bytes may be a 64-bit word too, only the module
+    /// `half_word` may use the result.
     #[inline(always)]
     pub(crate) fn half_word(self, offset: usize) -> Option<&'a AtomicU32> {
         let word = self.get(offset, 4)?.start.cast::<AtomicU32>();

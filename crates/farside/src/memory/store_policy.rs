@@ -9,8 +9,8 @@ use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Instant;
 
 use super::bulk;
+use super::interleave::{Move, interleave};
 use super::shared::{Span, SpanMut};
-use super::weave::{Strand, weave};
 
 /// For a shorter piece, the way through main memory takes longer than it saves.
 const SHORTEST: usize = 2 << 10;
@@ -38,14 +38,14 @@ impl StorePolicy {
         if from.len() < SHORTEST { to.copy_from(from) } else { self.copy_long(to, from) }
     }
 
-    /// As [`weave()`], where the last strand is this store_policy's to carry.
-    pub(crate) fn weave<const N: usize>(&self, mut strands: [Strand<'_>; N]) -> bool {
-        strands[N - 1].stream = self.streams.get();
-        let is_woven = !self.is_timing() && weave(strands);
-        if is_woven {
-            self.count(strands[N - 1].from.len());
+    /// As [`interleave()`], where the last copy is the one that another core reads.
+    pub(crate) fn interleave<const N: usize>(&self, mut copies: [Move<'_>; N]) -> bool {
+        copies[N - 1].stream = self.streams.get();
+        let is_interleaved = !self.is_timing() && interleave(copies);
+        if is_interleaved {
+            self.count(copies[N - 1].from.len());
         }
-        is_woven
+        is_interleaved
     }
 
     #[inline(always)]
@@ -67,8 +67,7 @@ impl StorePolicy {
 
     #[inline(never)]
     fn copy_long(&self, to: SpanMut<'_>, from: Span<'_>) {
-        let copy =
-            |streams| if streams { bulk::stream(to, from) } else { bulk::hand_over(to, from) };
+        let copy = |streams| if streams { bulk::stream(to, from) } else { to.copy_from(from) };
         if !self.is_timing() {
             self.count(from.len());
             return copy(self.streams.get());

@@ -56,7 +56,6 @@ impl<M: Mode> WorkerInner<M> {
     }
 
     /// Fails if the calling thread is inside the engine, as a log subscriber may be.
-    #[allow(dead_code, reason = "for teams")]
     pub(crate) fn refuse_reentry(&self) -> Result<()> {
         self.core.refuse_reentry()
     }

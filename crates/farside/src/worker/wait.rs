@@ -122,7 +122,6 @@ pub(crate) fn poll_until<M: Mode, T>(
 
 /// Waits at the same pace for something that is no engine's, such as a flag in shared memory. `sleep`
 /// is given the time that is left, and gives up with false. So does the deadline.
-#[allow(dead_code, reason = "for teams")]
 pub(crate) fn watch_until<M: Mode>(
     worker: &WorkerInner<M>,
     pace: &mut Pace,

@@ -61,7 +61,7 @@ fn the_sends_of_a_step_are_posted_as_one_chain() {
         let other = team.endpoint(1 - team.rank()).unwrap();
         // Its first step sends three pieces.
         let sum = Collective::allreduce(Op::Sum);
-        let mut plan = team.plan_in_place(&sum, vec![0u8; 513 << 10]).unwrap();
+        let mut plan = team.plan_in_place(&sum, vec![0u8; 768 << 10]).unwrap();
         let mut costs = Vec::new();
         for _ in 0..4 {
             // Rank 1 starts last, so rank 0 has nothing to answer while it counts.

@@ -1,17 +1,19 @@
-//! Alltoall by messages.
+//! Alltoall by messages, and for blocks of any lengths within a host.
 
 use super::gather::copy_rotated;
+use super::slots;
 use crate::collective::schedule::{Builder, Extent};
 use crate::collective::shape::Blocks;
 
-/// One message to each rank. Empty blocks are sent too: that is how a receiver finds out that
-/// the sender's count differs from its own.
+/// One message to each rank, except that the `neighbours` use their slots. Empty blocks are sent too:
+/// that is how a receiver finds out that the sender's count differs from its own.
 pub(super) fn direct(
     b: &mut Builder,
     mut input: Extent,
     output: Extent,
     sent: &Blocks,
     received: &Blocks,
+    neighbours: &[usize],
 ) {
     if input.overlaps(output) {
         let copy = b.scratch(input.len);
@@ -19,8 +21,17 @@ pub(super) fn direct(
         input = copy;
     }
     for distance in 1..b.size() {
-        b.recv(b.before(distance), received.of(output, b.before(distance)));
-        b.send(b.after(distance), sent.of(input, b.after(distance)));
+        let (source, target) = (b.before(distance), b.after(distance));
+        if neighbours.binary_search(&source).is_err() {
+            b.recv(source, received.of(output, source));
+        }
+        if neighbours.binary_search(&target).is_err() {
+            b.send(target, sent.of(input, target));
+        }
+    }
+    if let (Ok(member), 2..) = (neighbours.binary_search(&b.me), neighbours.len()) {
+        let blocks = |rank: usize| (sent.of(input, rank), received.of(output, rank));
+        b.among(neighbours.to_vec(), member, |b| slots::streams(b, blocks));
     }
     b.copy(received.of(output, b.me), sent.of(input, b.me));
 }

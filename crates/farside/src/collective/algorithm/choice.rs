@@ -1,53 +1,14 @@
-//! The names of the message algorithms, which one suits a call, and the setting that forces one.
+//! Which message algorithm suits a call.
 
-use std::fmt;
-use std::str::FromStr;
-
-use crate::collective::shape::Kind;
 use crate::collective::tuning::*;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Algorithm {
-    Tree,
-    Doubling,
-    Halving,
-    Ring,
-    Bruck,
-    Direct,
-}
-
-impl Algorithm {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Tree => "tree",
-            Self::Doubling => "doubling",
-            Self::Halving => "halving",
-            Self::Ring => "ring",
-            Self::Bruck => "bruck",
-            Self::Direct => "direct",
-        }
-    }
-
-    pub(crate) fn all_for(kind: Kind) -> &'static [Self] {
-        use Algorithm::*;
-        match kind {
-            Kind::Barrier => &[Doubling, Tree],
-            Kind::Allreduce => &[Doubling, Halving, Ring, Tree],
-            Kind::Broadcast | Kind::Reduce => &[Tree, Ring],
-            Kind::ReduceScatter => &[Doubling, Ring],
-            Kind::Gather | Kind::Scatter => &[Tree, Direct],
-            Kind::Allgather => &[Bruck, Ring],
-            Kind::Alltoall => &[Bruck, Direct],
-        }
-    }
-}
+use crate::config::algorithms::{Algorithm, Kind};
 
 /// `len` is that of a `Shape`, and `total` that of all its blocks.
 pub(super) fn by_size(kind: Kind, ranks: usize, len: usize, total: usize) -> Algorithm {
     use Algorithm::*;
     match kind {
         Kind::Barrier => Doubling,
-        Kind::Allreduce if len <= SMALL_REDUCTION || ranks <= 2 && len < PAIR_REDUCTION => Doubling,
+        Kind::Allreduce if len <= SMALL_REDUCTION => Doubling,
         Kind::Allreduce if ranks.is_power_of_two() || len / ranks < RING_SHARE => Halving,
         Kind::Broadcast | Kind::Reduce if ranks <= 2 || len <= SMALL_TREE => Tree,
         Kind::ReduceScatter if ranks > 3 && total <= SMALL_REDUCTION => Doubling,
@@ -56,41 +17,5 @@ pub(super) fn by_size(kind: Kind, ranks: usize, len: usize, total: usize) -> Alg
         Kind::Alltoall if ranks > 3 && len <= SMALL_ALLTOALL => Bruck,
         Kind::Gather | Kind::Scatter | Kind::Alltoall => Direct,
         _ => Ring,
-    }
-}
-
-/// The algorithms that the user has chosen, as in `allreduce=ring,broadcast=tree`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Forced([Option<Algorithm>; Kind::ALL.len()]);
-
-impl Forced {
-    pub(crate) fn get(&self, kind: Kind) -> Option<Algorithm> {
-        self.0[kind as usize]
-    }
-}
-
-impl fmt::Display for Forced {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let item = |kind: Kind| Some(format!("{}={}", kind.name(), self.get(kind)?.name()));
-        let items: Vec<_> = Kind::ALL.into_iter().filter_map(item).collect();
-        if items.is_empty() { f.write_str("auto") } else { f.write_str(&items.join(",")) }
-    }
-}
-
-impl FromStr for Forced {
-    type Err = ();
-
-    fn from_str(text: &str) -> Result<Self, ()> {
-        let mut forced = Self::default();
-        let text = text.to_ascii_lowercase();
-        for item in text.split(',').map(str::trim).filter(|item| !matches!(*item, "" | "auto")) {
-            let (collective, name) = item.split_once('=').ok_or(())?;
-            let kind =
-                Kind::ALL.into_iter().find(|kind| kind.name() == collective.trim()).ok_or(())?;
-            let algorithm =
-                Algorithm::all_for(kind).iter().find(|algorithm| algorithm.name() == name.trim());
-            forced.0[kind as usize] = Some(*algorithm.ok_or(())?);
-        }
-        Ok(forced)
     }
 }

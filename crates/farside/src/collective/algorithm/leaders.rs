@@ -2,20 +2,18 @@
 
 use super::{alltoall, by_messages, slots};
 use crate::collective::schedule::{Builder, Extent};
-use crate::collective::shape::{Blocks, Kind, Shape, Topology};
+use crate::collective::shape::{Blocks, Shape};
+use crate::collective::topology::Topology;
 use crate::collective::tuning::{MOST_REGROUPED, MOST_STAGED, RELAYED_BLOCK};
+use crate::config::algorithms::Kind;
 
-/// Returns false, with nothing emitted, where leaders would only add copies.
 pub(super) fn compile(
     b: &mut Builder,
     shape: &Shape,
     topology: &Topology,
     input: Extent,
     output: Extent,
-) -> bool {
-    if !is_worth_leaders(shape, topology) {
-        return false;
-    }
+) {
     let relay = Relay::new(shape, topology, b.me);
     match shape.kind {
         Kind::Barrier | Kind::Allreduce => {
@@ -42,24 +40,22 @@ pub(super) fn compile(
         }
         Kind::Alltoall => relay.alltoall(b, input, output),
     }
-    true
 }
 
 /// Where each block crosses the network once in any case, leaders save messages and no bytes.
-fn is_worth_leaders(shape: &Shape, topology: &Topology) -> bool {
+pub(super) fn is_worth_leaders(shape: &Shape, topology: &Topology) -> bool {
     let size = topology.size();
     let total = || shape.blocks(size).total();
     let is_short = || total() <= MOST_STAGED.min(size * RELAYED_BLOCK);
-    topology.hosts.len() < size
-        && match shape.kind {
-            Kind::Barrier | Kind::Broadcast | Kind::Reduce | Kind::Allreduce => true,
-            Kind::Allgather => topology.is_grouped() || total() <= MOST_STAGED,
-            Kind::Gather | Kind::Scatter | Kind::ReduceScatter => is_short(),
-            Kind::Alltoall => {
-                let most = topology.hosts.iter().map(Vec::len).max().unwrap_or(0);
-                is_short() && most * size <= MOST_REGROUPED && most * total() <= MOST_STAGED
-            }
+    match shape.kind {
+        Kind::Barrier | Kind::Broadcast | Kind::Reduce | Kind::Allreduce => true,
+        Kind::Allgather => topology.is_grouped() || total() <= MOST_STAGED,
+        Kind::Gather | Kind::Scatter | Kind::ReduceScatter => is_short(),
+        Kind::Alltoall => {
+            let most = topology.widest();
+            is_short() && most * size <= MOST_REGROUPED && most * total() <= MOST_STAGED
         }
+    }
 }
 
 /// One rank's part in a call that goes through leaders.
@@ -91,7 +87,7 @@ impl<'a> Relay<'a> {
         b.scratch(if self.leads() { len } else { 0 })
     }
 
-    /// Runs `phase` on the host's board. False if the rank is alone there.
+    /// Runs `phase` on the host's segment. False if the rank is alone there.
     fn within(&self, b: &mut Builder, phase: impl FnOnce(&mut Builder)) -> bool {
         let has_company = self.members.len() > 1;
         if has_company {
@@ -217,7 +213,7 @@ impl<'a> Relay<'a> {
                 let even = Shape { len: parcels.len(0), ..self.shape.clone() };
                 by_messages(b, &even, None, outgoing, incoming);
             } else {
-                alltoall::direct(b, outgoing, incoming, &parcels, &parcels);
+                alltoall::direct(b, outgoing, incoming, &parcels, &parcels, &[]);
             }
             for (index, &sender) in hosts.iter().flatten().enumerate() {
                 for receiver in 0..members {

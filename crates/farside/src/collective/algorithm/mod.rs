@@ -3,20 +3,19 @@
 mod alltoall;
 mod choice;
 mod gather;
+mod interleave;
 mod leaders;
 mod reduce;
 mod slots;
 mod spread;
-mod weave;
 
-pub(crate) use choice::{Algorithm, Forced};
 pub(super) use slots::slice_position;
 
-use super::pair::Venue;
 use super::schedule::{Builder, Extent, Schedule};
-use super::shape::{Blocks, Kind, Shape, Topology};
-use super::tuning::{LARGEST_ELEMENT, PAIR_MESSAGE, STREAMING};
-use crate::memory::cpu;
+use super::shape::{Blocks, Shape};
+use super::topology::Topology;
+use super::tuning::{FRAGMENT, STREAMING};
+use crate::config::algorithms::{Algorithm, Forced, Kind};
 
 /// The steps that `rank` takes in a call. Every choice rests on what all ranks know alike.
 pub(super) fn compile(
@@ -28,27 +27,38 @@ pub(super) fn compile(
     let size = topology.size();
     let (input, output) = shape.extents(rank, size);
     let mut b = Builder::new(rank, size, shape.unit);
-    b.streaming = cpu::streams_well()
-        && output.len.saturating_mul(topology.neighbours(rank).len()) > STREAMING;
+    b.streaming = output.len.saturating_mul(topology.neighbours(rank).len()) > STREAMING;
     let forced = forced.get(shape.kind);
-    // Only its two ends know the size of an alltoallv block, so ranks could not agree on rounds.
-    let private_counts = shape.counts.as_ref().is_some_and(|counts| counts.received.is_some());
-    let is_message = size == 2 && shape.kind == Kind::Broadcast && shape.len >= PAIR_MESSAGE;
-    let slots = forced.is_none() && shape.unit <= LARGEST_ELEMENT && !private_counts && !is_message;
+    let has_slots = forced.is_none() && topology.hosts.len() < size;
+    // A slice of a slot must hold an element. And only its two ends know the size of an alltoallv
+    // block, so ranks could not plan its rounds.
+    let has_slices = has_slots
+        && shape.unit.saturating_mul(topology.widest()) <= FRAGMENT
+        && shape.counts.as_ref().is_none_or(|counts| counts.received.is_none());
     if size == 1 {
         b.copy(output, input);
-    } else if slots && topology.hosts.len() == 1 {
-        if shape.counts.is_none() {
-            b.venue = Venue::of(shape.kind, shape.root, shape.len, shape.unit, size);
-        }
+    } else if has_slices && topology.hosts.len() == 1 {
         by_slots(&mut b, shape, input, output);
-    } else if !(slots && leaders::compile(&mut b, shape, topology, input, output)) {
+    } else if has_slices && leaders::is_worth_leaders(shape, topology) {
+        leaders::compile(&mut b, shape, topology, input, output);
+    } else if has_slots && shape.kind == Kind::Alltoall {
+        let (sent, received) = (shape.blocks(size), received_blocks(shape, size));
+        alltoall::direct(&mut b, input, output, &sent, &received, topology.neighbours(rank));
+    } else {
         by_messages(&mut b, shape, forced, input, output);
     }
     if shape.average {
         b.divide(output);
     }
     b.finish()
+}
+
+/// The blocks of an alltoall's output.
+fn received_blocks(shape: &Shape, size: usize) -> Blocks {
+    match shape.counts.as_ref().and_then(|counts| counts.received.as_ref()) {
+        Some(received) => Blocks::new(received.iter().map(|count| count * shape.unit)),
+        None => shape.blocks(size),
+    }
 }
 
 fn by_slots(b: &mut Builder, shape: &Shape, input: Extent, output: Extent) {
@@ -74,9 +84,8 @@ fn by_messages(
 ) {
     use Algorithm::*;
     let (root, blocks) = (shape.root, shape.blocks(b.size()));
-    if let Some(received) = shape.counts.as_ref().and_then(|counts| counts.received.as_ref()) {
-        let received = Blocks::new(received.iter().map(|count| count * shape.unit));
-        return alltoall::direct(b, input, output, &blocks, &received);
+    if shape.kind == Kind::Alltoall && shape.counts.is_some() {
+        return alltoall::direct(b, input, output, &blocks, &received_blocks(shape, b.size()), &[]);
     }
     let algorithm =
         forced.unwrap_or_else(|| choice::by_size(shape.kind, b.size(), shape.len, blocks.total()));
@@ -112,7 +121,7 @@ fn by_messages(
         (Kind::Allgather, Bruck) => gather::bruck(b, input, output, &blocks),
         (Kind::Allgather, _) => gather::ring(b, input, output, &blocks),
         (Kind::Alltoall, Bruck) => alltoall::bruck(b, input, output, shape.len),
-        (Kind::Alltoall, _) => alltoall::direct(b, input, output, &blocks, &blocks),
+        (Kind::Alltoall, _) => alltoall::direct(b, input, output, &blocks, &blocks, &[]),
     }
 }
 

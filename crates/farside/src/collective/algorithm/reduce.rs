@@ -1,13 +1,16 @@
 //! Reductions by messages. Rooted ones have their root at position 0.
 
 use super::{Binomial, gather};
-use crate::collective::schedule::{Builder, Extent, pieces};
+use crate::collective::schedule::{Builder, Extent};
 use crate::collective::shape::Blocks;
-use crate::collective::tuning::{PIECE, PIECES_AHEAD};
+use crate::collective::tuning::{PIECES_AHEAD, piece_for};
 
 /// Scratch through which a peer's data passes in pieces, each reduced while the next ones travel.
 struct Staging {
-    piece: usize,
+    /// No piece is shorter, unless it is all that there is. None is twice as long.
+    shortest: usize,
+    /// The room for one piece in `ring`.
+    room: usize,
     ring: Extent,
 }
 
@@ -22,32 +25,44 @@ struct Intake {
 impl Staging {
     const DEPTH: usize = PIECES_AHEAD + 1;
 
-    /// For intakes of up to `len` bytes.
-    fn new(b: &mut Builder, len: usize) -> Self {
-        let piece = b.whole(PIECE);
-        Self { piece, ring: b.scratch(len.min(Self::DEPTH * piece)) }
+    /// For intakes of up to `len` bytes, in a call on `whole` bytes.
+    fn new(b: &mut Builder, len: usize, whole: usize) -> Self {
+        let shortest = piece_for(whole).next_multiple_of(b.unit);
+        let room = 2 * shortest;
+        Self { shortest, room, ring: b.scratch(len.saturating_mul(2).min(Self::DEPTH * room)) }
+    }
+
+    /// How many pieces `data` makes.
+    fn count(&self, data: Extent) -> usize {
+        (data.len / self.shortest).max(1)
+    }
+
+    /// The last piece takes what is left over.
+    fn piece(&self, data: Extent, index: usize) -> Extent {
+        let end =
+            if index + 1 == self.count(data) { data.len } else { (index + 1) * self.shortest };
+        data.part(index * self.shortest..end)
     }
 
     /// Sends and takes in, side by side.
     fn exchange(&self, b: &mut Builder, send: Option<(usize, Extent)>, intake: Option<Intake>) {
-        let sent = send.map_or(0, |(_, extent)| pieces(extent.len, self.piece));
-        let taken = intake.map_or(0, |intake| pieces(intake.own.len, self.piece));
+        let sent = send.map_or(0, |(_, extent)| self.count(extent));
+        let taken = intake.map_or(0, |intake| self.count(intake.own));
         let mut arrivals = Vec::new();
         for index in 0..sent.max(taken) + PIECES_AHEAD {
             if let Some(intake) = intake.filter(|_| index < taken) {
-                let len = intake.own.piece(index, self.piece).len;
-                let staged = self.ring.piece(index % Self::DEPTH, self.piece).first(len);
+                let len = self.piece(intake.own, index).len;
+                let staged = self.ring.piece(index % Self::DEPTH, self.room).first(len);
                 arrivals.push((b.recv(intake.position, staged), staged));
             }
             if let Some((position, extent)) = send.filter(|_| index < sent) {
-                b.send(position, extent.piece(index, self.piece));
+                b.send(position, self.piece(extent, index));
             }
             if let Some(index) = index.checked_sub(PIECES_AHEAD)
                 && let Some((&(count, staged), intake)) = arrivals.get(index).zip(intake)
             {
                 b.await_recvs(count);
-                let (to, own) =
-                    (intake.to.piece(index, self.piece), intake.own.piece(index, self.piece));
+                let (to, own) = (self.piece(intake.to, index), self.piece(intake.own, index));
                 // Two ranks that combine the same pair put the lower one's data on the left.
                 let (left, right) =
                     if b.me < intake.position { (own, staged) } else { (staged, own) };
@@ -65,7 +80,7 @@ fn among_power_of_two(
     core: impl FnOnce(&mut Builder, &Staging, usize, Extent),
 ) {
     let count = 1 << b.size().ilog2();
-    let staging = Staging::new(b, input.len);
+    let staging = Staging::new(b, input.len, input.len);
     if b.me >= count {
         staging.exchange(b, Some((b.me - count, input)), None);
         b.recv_now(b.me - count, output);
@@ -116,7 +131,7 @@ pub(super) fn halving(b: &mut Builder, input: Extent, output: Extent) {
 
 /// Each block travels the ring and ends at its owner. `partial` says where a step leaves a block.
 fn ring(b: &mut Builder, input: Extent, blocks: &Blocks, partial: impl Fn(usize, usize) -> Extent) {
-    let staging = Staging::new(b, blocks.largest());
+    let staging = Staging::new(b, blocks.largest(), input.len);
     let mut outgoing = blocks.of(input, b.before(1));
     for step in 0..b.size() - 1 {
         let block = b.before(step + 2);
@@ -157,7 +172,7 @@ pub(super) fn tree(b: &mut Builder, input: Extent, output: Extent) {
     let tree = Binomial::new(b);
     let inner = tree.children().next().is_some();
     let len = if inner { input.len } else { 0 };
-    let staging = Staging::new(b, len);
+    let staging = Staging::new(b, len, input.len);
     let to = if b.me == 0 { output } else { b.scratch(len) };
     let mut own = input;
     for position in tree.children() {

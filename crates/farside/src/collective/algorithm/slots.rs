@@ -1,13 +1,15 @@
-//! Collectives among the members of one board.
+//! Collectives among the members of one segment.
 //!
 //! All are flat: in a round, members post a fragment and read the others' directly. So a rank that
 //! gets a core can do a whole round's work, and data is reduced straight out of its writer's slot.
 //! The blocking short cut in `direct` writes and reads the same bytes as a first round here.
 
-use super::weave::weave;
-use crate::collective::schedule::{Area, Builder, Extent, INLINE, Step, pieces};
+use std::ops::Range;
+
+use super::interleave::interleave;
+use crate::collective::schedule::{Announcement, Area, Builder, Extent, INLINE, Step, pieces};
 use crate::collective::shape::Blocks;
-use crate::collective::tuning::{ROUNDS_AHEAD, fragment, reduces_flat};
+use crate::collective::tuning::{FRAGMENT, ROUNDS_AHEAD, batch, reduces_flat};
 
 /// Where the slice for `reader` lies in a slot of `writer`, who has none for itself.
 #[inline]
@@ -62,51 +64,75 @@ fn others(b: &Builder) -> impl Iterator<Item = usize> + use<> {
 
 /// How much of a block of `len` bytes goes into one slice.
 fn stride(b: &Builder, len: usize) -> usize {
-    let room = fragment(b.size()) / (b.size() - 1);
+    let room = FRAGMENT / (b.size() - 1);
     if len <= room { len } else { b.whole(room) }
 }
 
-/// Runs `count` rounds, writing ahead of reading. Both get a fragment's index and its round, and
-/// neither may depend on what the other does to a different fragment.
-fn pipeline(
-    b: &mut Builder,
-    count: usize,
-    write: impl Fn(&mut Builder, usize, usize),
-    read: impl Fn(&mut Builder, usize, usize),
-) {
-    let first = b.take_rounds(count);
-    for index in 0..count + ROUNDS_AHEAD {
-        let (start, behind) = (b.mark(), index.checked_sub(ROUNDS_AHEAD));
-        let write = |b: &mut Builder| (index < count).then(|| write(b, index, first + index));
-        let Some(behind) = behind else {
-            write(b);
-            // Weaving delays the post, which costs a short call more than it saves.
-            if b.venue.trades() && count > ROUNDS_AHEAD {
-                b.rewrite(start, weave);
-            }
-            continue;
-        };
-        // A traded body is written as soon as it has been read.
-        if b.venue.trades() {
-            read(b, behind, first + behind);
-            write(b);
-        } else {
-            write(b);
-            read(b, behind, first + behind);
+/// How blocks are cut: `stride` bytes of each at a time.
+#[derive(Clone, Copy)]
+struct Cuts {
+    shortest: usize,
+    longest: usize,
+    stride: usize,
+}
+
+impl Cuts {
+    fn equal(len: usize, stride: usize) -> Self {
+        Self { shortest: len, longest: len, stride }
+    }
+
+    fn of(blocks: &Blocks, stride: usize) -> Self {
+        Self { shortest: blocks.smallest(), longest: blocks.largest(), stride }
+    }
+
+    /// Has `run` emit the steps for ranges of cuts. Those that all blocks fill are one range that
+    /// repeats, so that a schedule does not grow with its data.
+    fn in_batches(self, b: &mut Builder, run: impl Fn(&mut Builder, Range<usize>)) {
+        let (count, batch) = (pieces(self.longest, self.stride), batch(b.size()));
+        let mut done = 0;
+        if let laps @ 2.. = self.shortest / (batch * self.stride).max(1) {
+            done = laps * batch;
+            b.await_all();
+            b.repeat(done * self.stride, batch * self.stride, |b| run(b, 0..batch));
         }
-        b.rewrite(start, weave);
-        b.push(Step::Release { rounds: (first + behind + 1) as u32 });
+        if done < count {
+            run(b, done..count);
+        }
     }
 }
 
+/// Runs a round for each cut, writing ahead of reading. Both get a cut's index and its round, and
+/// neither may depend on what the other does to a different cut.
+fn pipeline(
+    b: &mut Builder,
+    cuts: Cuts,
+    write: impl Fn(&mut Builder, usize, usize),
+    read: impl Fn(&mut Builder, usize, usize),
+) {
+    cuts.in_batches(b, |b, cuts| {
+        let first = b.take_rounds(cuts.len());
+        for time in 0..cuts.len() + ROUNDS_AHEAD {
+            let start = b.mark();
+            if time < cuts.len() {
+                write(b, cuts.start + time, first + time);
+            }
+            if let Some(behind) = time.checked_sub(ROUNDS_AHEAD) {
+                read(b, cuts.start + behind, first + behind);
+                b.rewrite(start, interleave);
+                b.push(Step::Release { rounds: (first + behind + 1) as u32 });
+            }
+        }
+    });
+}
+
 pub(super) fn broadcast(b: &mut Builder, input: Extent, output: Extent, root: usize) {
-    let size = fragment(b.size());
+    let size = FRAGMENT;
     let write = |b: &mut Builder, index, round| {
         if b.me == root {
             post_copy(b, round, input.piece(index, size));
         }
     };
-    pipeline(b, pieces(output.len, size), write, |b, index, round| {
+    pipeline(b, Cuts::equal(output.len, size), write, |b, index, round| {
         let to = output.piece(index, size);
         let from =
             if b.me == root { input.piece(index, size) } else { expect(b, root, round, to.len) };
@@ -122,7 +148,7 @@ pub(super) fn gather(
     blocks: &Blocks,
     root: Option<usize>,
 ) {
-    let size = fragment(b.size());
+    let size = FRAGMENT;
     let reads = root.is_none_or(|root| root == b.me);
     let write = |b: &mut Builder, index, round| {
         let piece = input.piece(index, size);
@@ -133,7 +159,7 @@ pub(super) fn gather(
             b.copy_result(blocks.of(output, b.me).piece(index, size), piece);
         }
     };
-    pipeline(b, pieces(blocks.largest(), size), write, |b, index, round| {
+    pipeline(b, Cuts::of(blocks, size), write, |b, index, round| {
         for member in others(b).filter(|member| reads && index < pieces(blocks.len(*member), size))
         {
             let to = blocks.of(output, member).piece(index, size);
@@ -157,7 +183,7 @@ pub(super) fn scatter(
             post_slices(b, round, stride, |reader| piece(reader, index));
         }
     };
-    pipeline(b, pieces(blocks.largest(), stride), write, |b, index, round| {
+    pipeline(b, Cuts::of(blocks, stride), write, |b, index, round| {
         let to = output.piece(index, stride);
         let from = if b.me == root {
             piece(root, index)
@@ -176,7 +202,7 @@ pub(super) fn alltoall(b: &mut Builder, input: Extent, output: Extent, blocks: &
         post_slices(b, round, stride, |reader| piece(input, reader, index));
         b.copy_result(piece(output, b.me, index), piece(input, b.me, index));
     };
-    pipeline(b, pieces(blocks.len(0), stride), write, |b, index, round| {
+    pipeline(b, Cuts::of(blocks, stride), write, |b, index, round| {
         for member in others(b) {
             let to = piece(output, member, index);
             let from = expect_slice(b, member, round, stride, to.len);
@@ -189,7 +215,7 @@ pub(super) fn alltoall(b: &mut Builder, input: Extent, output: Extent, blocks: &
 fn reduce_slices(b: &mut Builder, to: Extent, mut own: Extent, round: usize, stride: usize) {
     for member in others(b) {
         let slice = expect_slice(b, member, round, stride, to.len);
-        b.reduce(to, own, slice, b.size() == 2);
+        b.reduce(to, own, slice, member == b.before(1));
         own = to;
     }
 }
@@ -200,7 +226,7 @@ pub(super) fn reduce_scatter(b: &mut Builder, input: Extent, output: Extent) {
     let write = |b: &mut Builder, index, round| {
         post_slices(b, round, stride, |reader| piece(reader, index))
     };
-    pipeline(b, pieces(output.len, stride), write, |b, index, round| {
+    pipeline(b, Cuts::equal(output.len, stride), write, |b, index, round| {
         reduce_slices(b, output.piece(index, stride), piece(b.me, index), round, stride);
     });
 }
@@ -216,7 +242,7 @@ pub(super) fn reduce(b: &mut Builder, input: Extent, output: Extent, root: Optio
 
 /// Each reader combines everything, in the members' order.
 fn reduce_flat(b: &mut Builder, input: Extent, output: Extent, root: Option<usize>) {
-    let room = fragment(b.size());
+    let room = FRAGMENT;
     let size = if input.len <= room { input.len } else { b.whole(room) };
     // In place, the first two members' data has overwritten a later member's by its turn.
     let reads_own_slot = b.me > 1 && input == output;
@@ -225,7 +251,7 @@ fn reduce_flat(b: &mut Builder, input: Extent, output: Extent, root: Option<usiz
             post_copy(b, round, input.piece(index, size));
         }
     };
-    pipeline(b, pieces(input.len, size), write, |b, index, round| {
+    pipeline(b, Cuts::equal(input.len, size), write, |b, index, round| {
         if root.is_some_and(|root| root != b.me) {
             return;
         }
@@ -238,7 +264,7 @@ fn reduce_flat(b: &mut Builder, input: Extent, output: Extent, root: Option<usiz
         let mut left = operand(b, 0);
         for member in 1..b.size() {
             let right = operand(b, member);
-            b.reduce(to, left, right, b.size() == 2);
+            b.reduce(to, left, right, member + 1 == b.size());
             left = to;
         }
     });
@@ -250,35 +276,79 @@ fn reduce_flat(b: &mut Builder, input: Extent, output: Extent, root: Option<usiz
 fn reduce_shared(b: &mut Builder, input: Extent, output: Extent, root: Option<usize>) {
     let members = b.size();
     let stride = stride(b, input.len.div_ceil(members * b.unit) * b.unit);
-    let count = pieces(input.len, stride * members);
     let piece = |whole: Extent, member, index: usize| whole.piece(index * members + member, stride);
     let reads = root.is_none_or(|root| root == b.me);
-    let first = b.take_rounds(2 * (count + ROUNDS_AHEAD));
-    let (slices, results) =
-        (|index| first + 2 * index, |index| first + 2 * (index + ROUNDS_AHEAD) + 1);
-    for time in 0..count + 2 * ROUNDS_AHEAD {
-        let behind = |lag| time.checked_sub(lag).filter(|index| *index < count);
-        if let Some(index) = behind(0) {
-            post_slices(b, slices(index), stride, |reader| piece(input, reader, index));
-        }
-        if let Some(index) = behind(ROUNDS_AHEAD) {
-            let own = piece(input, b.me, index);
-            post(b, results(index), own.len, |b, sum| {
-                reduce_slices(b, sum, own, slices(index), stride)
-            });
-            if reads {
-                b.copy_result(piece(output, b.me, index), slot(b.me, results(index), own.len));
+    Cuts::equal(input.len, stride * members).in_batches(b, |b, cuts| {
+        let count = cuts.len();
+        let piece = |whole, member, index| piece(whole, member, cuts.start + index);
+        let first = b.take_rounds(2 * (count + ROUNDS_AHEAD));
+        let (slices, results) =
+            (|index| first + 2 * index, |index| first + 2 * (index + ROUNDS_AHEAD) + 1);
+        for time in 0..count + 2 * ROUNDS_AHEAD {
+            let behind = |lag| time.checked_sub(lag).filter(|index| *index < count);
+            if let Some(index) = behind(0) {
+                post_slices(b, slices(index), stride, |reader| piece(input, reader, index));
+            }
+            if let Some(index) = behind(ROUNDS_AHEAD) {
+                let own = piece(input, b.me, index);
+                post(b, results(index), own.len, |b, sum| {
+                    reduce_slices(b, sum, own, slices(index), stride)
+                });
+                if reads {
+                    b.copy_result(piece(output, b.me, index), slot(b.me, results(index), own.len));
+                }
+            }
+            if let Some(index) = behind(2 * ROUNDS_AHEAD).filter(|_| reads) {
+                for member in others(b) {
+                    let to = piece(output, member, index);
+                    let from = expect(b, member, results(index), to.len);
+                    b.copy_result(to, from);
+                }
+            }
+            if let Some(index) = time.checked_sub(ROUNDS_AHEAD) {
+                b.push(Step::Release { rounds: slices(index + 1) as u32 });
             }
         }
-        if let Some(index) = behind(2 * ROUNDS_AHEAD).filter(|_| reads) {
-            for member in others(b) {
-                let to = piece(output, member, index);
-                let from = expect(b, member, results(index), to.len);
-                b.copy_result(to, from);
-            }
+    });
+}
+
+/// An alltoall of blocks whose lengths only their two ends know. `blocks` gives what this rank has
+/// for a rank, and where it puts what that one has for it.
+///
+/// In a first round, each member says where its blocks lie in its stream. Then all post their
+/// streams, a slot at a time, and a reader waits only for the slots that hold its blocks.
+pub(super) fn streams(b: &mut Builder, blocks: impl Fn(usize) -> (Extent, Extent)) {
+    const ENTRY: usize = size_of::<Announcement>();
+    let sent = Blocks::new(others(b).map(|reader| blocks(b.rank(reader)).0.len));
+    let first = b.take_rounds(1);
+    post(b, first, ENTRY * (b.size() - 1), |b, slot| {
+        for (index, reader) in others(b).enumerate() {
+            let block = [sent.start(index), sent.len(index), sent.total()].map(|len| len as u64);
+            b.push(Step::Announce { to: slot.piece(slice_position(b.me, reader), ENTRY), block });
         }
-        if let Some(index) = time.checked_sub(ROUNDS_AHEAD) {
-            b.push(Step::Release { rounds: slices(index + 1) as u32 });
-        }
+    });
+    for member in others(b) {
+        let (from, rank) = (expect_slice(b, member, first, ENTRY, ENTRY), b.rank(member));
+        b.push(Step::Verify { member: member as u16, rank, from, len: blocks(rank).1.len });
     }
+    b.repeat(sent.total(), FRAGMENT, |b| {
+        let round = b.take_rounds(1) as u32;
+        post(b, round as usize, FRAGMENT, |b, _| {
+            for (index, reader) in others(b).enumerate().filter(|(index, _)| sent.len(*index) > 0) {
+                b.push(Step::Pack {
+                    round,
+                    from: blocks(b.rank(reader)).0,
+                    start: sent.start(index),
+                });
+            }
+        });
+        for member in others(b) {
+            let (to, member) = (blocks(b.rank(member)).1, member as u16);
+            if to.len > 0 {
+                b.push(Step::ExpectPart { member, round, to });
+                b.push(Step::Unpack { member, round, to });
+            }
+        }
+        b.push(Step::Release { rounds: round + 1 });
+    });
 }

@@ -1,33 +1,37 @@
-//! Runs one schedule at a time, over the board and over endpoints. It can stop at any wait, and go
-//! on later on another thread.
+//! Runs one schedule at a time, over the segment and over endpoints. It never waits: it says what
+//! it is blocked on, and goes on from there later, on any thread.
 
 mod memory;
 mod transfers;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use memory::{Memory, Private};
-use transfers::{Direction, Transfers};
+pub(super) use transfers::Transfers;
+use transfers::{Direction, Wait};
+use zerocopy::IntoBytes;
 
-use super::ElementType;
 use super::arithmetic::{divide, kernel_for};
-use super::board::{Awaited, Board};
 use super::call::Buffers;
+use super::element::ElementType;
+use super::group::Stall;
+use super::history::mismatch;
+use super::lend::Scratch;
 use super::operator::sealed::Reducer;
-use super::patience::{Patience, Stall};
-use super::schedule::{Schedule, Step};
-use super::state::Facts;
-use super::tuning::{KEPT_SCRATCH, STREAMING_TILE};
-use crate::error::caught;
-use crate::memory::local::sealed::Write;
+use super::position::Position;
+use super::queue::Site;
+use super::schedule::{Announcement, Schedule, Step};
+use super::segment::Awaited;
+use super::tuning::{NAP, STREAMING_TILE};
+use crate::engine::operations::OperationId;
+use crate::error::{Error, ErrorKind, Result, caught};
 use crate::memory::shared::Span;
-use crate::{Buf, Error, ErrorKind, Result};
-
-const ON_BOARD: &str = "only ranks that share a board get steps on it";
+use crate::memory::store_policy::StorePolicy;
 
 /// A call that has its place in the team's order.
-pub(super) struct Task {
-    pub call: u64,
+pub(super) struct Call {
+    pub number: u64,
     /// Of the team's calls up to this one. It marks all the call's data.
     pub digest: u64,
     pub schedule: Arc<Schedule>,
@@ -38,160 +42,222 @@ pub(super) struct Task {
     pub reducer: Reducer,
 }
 
+/// Why a call cannot go on now.
+#[derive(Clone, Copy)]
+pub(super) enum Blocked {
+    Slot(Awaited),
+    Operation(OperationId),
+    /// A connection has ended. The cause may lie with a third rank, and news of that may be on its way.
+    News,
+    /// It could go on, but its turn is over.
+    Turn,
+}
+
+/// How long one advance may take.
+#[derive(Clone, Copy)]
+pub(super) struct Turn {
+    /// How often to look at a slot before giving up.
+    pub looks: u32,
+    pub end: Option<Instant>,
+}
+
+#[derive(Default)]
 pub(super) struct Executor {
-    pub board: Option<Board>,
+    /// The segment's first round of the present call.
+    pub round: u64,
+    pub stores: StorePolicy,
+    /// Counts the steps taken and the calls ended.
+    pub moves: u64,
+    has_begun: bool,
+    position: Position,
     transfers: Transfers,
-    /// The present call's next step, once it has all that it needs to begin.
-    next: Option<usize>,
-    stall: Stall,
-    scratch: Option<Buf>,
-    tile: Tile,
+    /// With `moves` as it was when the wait began.
+    stall: Option<(u64, Stall)>,
+    /// What the present call ends with, once its transfers have.
+    failure: Option<Error>,
+    scratch: Scratch,
 }
 
 #[repr(align(64))]
 struct Tile([u8; STREAMING_TILE]);
 
 impl Executor {
-    pub fn new(board: Option<Board>) -> Self {
-        Self {
-            board,
-            transfers: Transfers::default(),
-            next: None,
-            stall: Stall::default(),
-            scratch: None,
-            tile: Tile([0; STREAMING_TILE]),
+    /// If it is blocked, the same call must come next. Otherwise the call has ended with this
+    /// outcome, and nothing uses its buffers any more. It does not unwind.
+    pub fn advance(&mut self, site: &Site, call: &Call, turn: Turn) -> Result<Result<()>, Blocked> {
+        if self.failure.is_none() {
+            // A user's operator runs inside a call. If it panics, unwinding further would free
+            // buffers that transfers are still using.
+            let error = match caught(|| self.take_steps(site, call, turn)) {
+                Some(Ok(Some(blocked))) => return Err(blocked),
+                Some(Ok(None)) if self.transfers.is_idle() => None,
+                Some(Ok(None)) => Some(Error::new(
+                    ErrorKind::System,
+                    "a schedule ended with transfers in flight (this is a bug in farside)",
+                )),
+                Some(Err(error)) => Some(error),
+                None => Some(site.panicked()),
+            };
+            if let Some(error) = error {
+                let told = caught(|| site.group.fail(call.number, error.clone()));
+                self.failure = Some(told.unwrap_or(error));
+                self.transfers.cancel_all(site);
+            }
         }
-    }
-
-    /// False if patience ran out, and then the same task must come next. Otherwise the call has
-    /// ended, and nothing uses its buffers any more. It does not unwind.
-    pub fn advance(&mut self, facts: &Facts, task: &Task, patience: Patience) -> Result<bool> {
-        // A user's operator, handlers and wakers run inside a call. If one panics, unwinding
-        // further would free buffers that transfers are still using.
-        let outcome = caught(|| self.take_steps(facts, task, patience));
-        let outcome = match outcome.unwrap_or_else(|| Err(panicked(facts))) {
-            Ok(false) => return Ok(false),
-            Ok(true) => {
-                if let Some(board) = &mut self.board {
-                    board.round += u64::from(task.schedule.rounds);
-                }
-                facts.ledger.finish(task.call);
-                Ok(true)
-            }
-            Err(error) => {
-                let error = caught(|| facts.fail(task.call, error.clone())).unwrap_or(error);
-                self.transfers.cancel_all(facts);
-                Err(error)
-            }
-        };
-        self.next = None;
+        if let Some(operation) = self.transfers.drain(site) {
+            return Err(Blocked::Operation(operation));
+        }
+        if self.failure.is_none() {
+            self.round += self.position.rounds(&call.schedule);
+            site.log.finish(call.number);
+        }
+        (self.has_begun, self.moves) = (false, self.moves + 1);
+        self.position.rewind();
         self.transfers.rewind();
-        self.scratch.take_if(|scratch| scratch.len() > KEPT_SCRATCH);
-        outcome
+        self.scratch.trim(&self.transfers);
+        Ok(self.failure.take().map_or(Ok(()), Err))
     }
 
-    fn begin(&mut self, facts: &Facts, task: &Task, patience: Patience) -> Result<bool> {
-        facts.admit(task.call)?;
-        let needed = task.schedule.scratch;
-        if self.scratch.as_ref().map_or(0, |scratch| scratch.len()) < needed {
-            self.scratch = None;
-            self.scratch = Some(facts.mesh.context().buf(needed)?);
+    /// `None` once all steps are taken.
+    fn take_steps(&mut self, site: &Site, call: &Call, turn: Turn) -> Result<Option<Blocked>> {
+        if !self.has_begun {
+            site.admit(call.number)?;
+            self.scratch.reserve(site.worker.context(), call.schedule.scratch, &self.transfers)?;
+            self.transfers.dial(site, call)?;
+            self.has_begun = true;
         }
-        let is_linked = self.transfers.connect(facts, task, &mut self.stall, patience)?;
-        if is_linked && let Some(board) = &mut self.board {
-            board.begin(task.schedule.venue);
+        if let Some(wait) = self.transfers.connect(site)? {
+            return self.stall_on(site, call, wait);
         }
-        Ok(is_linked)
-    }
-
-    fn take_steps(&mut self, facts: &Facts, task: &Task, patience: Patience) -> Result<bool> {
-        if self.next.is_none() && !self.begin(facts, task, patience)? {
-            return Ok(false);
-        }
-        let Self { board, transfers, next, stall, scratch, tile } = self;
-        let next = next.get_or_insert(0);
-        let scratch = scratch.as_mut().map_or(Span::EMPTY, Write::span_mut);
-        // SAFETY: the scratch is replaced only between calls, when no transfer is in flight.
-        let private = Private { buffers: task.buffers, scratch: unsafe { scratch.extend() } };
-        let kernel = match (&task.reducer, task.element) {
-            (Reducer::BuiltIn(op), Some(element)) => Some(kernel_for(element, *op)),
-            _ => None,
-        };
-        let first = board.as_ref().map_or(0, |board| board.round);
-        let absolute = |round: u32| first + u64::from(round);
-
-        while let Some(&step) = task.schedule.steps.get(*next) {
-            let memory = Memory { private, board: board.as_ref() };
-            let mut awaited = None;
+        let private = Private { buffers: call.buffers, scratch: self.scratch.span() };
+        let (segment, schedule) = (site.segment.as_ref(), &*call.schedule);
+        let me = segment.map_or(0, |segment| segment.me);
+        while let Some(step) = self.position.step(schedule, me) {
+            let memory = Memory { private, segment, stores: &self.stores, first: self.round };
+            let (mut taken, mut awaited, mut may_pause) = (1, None, false);
             match step {
                 Step::Send { .. } | Step::Recv { .. } => {
-                    *next +=
-                        transfers.start(facts, task, private, &task.schedule.steps[*next..])?;
-                    continue;
+                    taken =
+                        self.transfers.start(site, call, private, self.position.rest(schedule))?;
                 }
                 Step::AwaitSends(count) | Step::AwaitRecvs(count) => {
-                    let direction = match step {
-                        Step::AwaitSends(_) => Direction::Out,
-                        _ => Direction::In,
-                    };
-                    if !transfers.wait(facts, task, direction, count, stall, patience)? {
-                        return Ok(false);
+                    let is_out = matches!(step, Step::AwaitSends(_));
+                    let direction = if is_out { Direction::Out } else { Direction::In };
+                    if let Some(wait) = self.transfers.collect(site, call, direction, count)? {
+                        return self.stall_on(site, call, wait);
                     }
+                    may_pause = true;
                 }
                 Step::Copy { to, from, stream } => memory.copy(to, from, stream),
-                Step::Weave(count) => {
-                    if memory.weave(&task.schedule.steps[*next + 1..][..count]) {
-                        *next += count;
+                Step::Interleave(count) => {
+                    if memory.interleave(count, |ahead| self.position.copy_ahead(schedule, ahead)) {
+                        taken += count;
                     }
                 }
-                Step::Reduce { to, left, right, stream } => match (kernel, &task.reducer) {
-                    (Some(kernel), _) => {
-                        let tile = stream.then(|| Span::of_mut(&mut tile.0));
-                        memory.reduce(kernel, to, [left, right], tile);
+                Step::Reduce { to, left, right, stream } => {
+                    let (to, left, right) =
+                        (memory.target(to), memory.source(left), memory.source(right));
+                    match (&call.reducer, call.element) {
+                        (Reducer::BuiltIn(op), Some(element)) if stream => {
+                            let mut tile = Tile([0; STREAMING_TILE]);
+                            kernel_for(element, *op).combine_streaming(
+                                to,
+                                left,
+                                right,
+                                Span::of_mut(&mut tile.0),
+                            );
+                        }
+                        (Reducer::BuiltIn(op), Some(element)) => {
+                            kernel_for(element, *op).combine(to, left, right)
+                        }
+                        (Reducer::Custom(function), _) => function.combine(to, left, right),
+                        _ => unreachable!("a reduction has an operator"),
                     }
-                    (None, Reducer::Custom(function)) => {
-                        memory.reduce_with(&**function, to, [left, right])
-                    }
-                    (None, _) => unreachable!("a reduction has an operator"),
-                },
+                }
                 Step::Divide(sums) => {
-                    if let Some(element) = task.element {
-                        divide(element, memory.target(sums), facts.topology.size());
+                    if let Some(element) = call.element {
+                        divide(element, memory.target(sums), site.topology.size());
                     }
                 }
                 Step::Claim { round, inline } => {
-                    awaited = Some(Awaited::Room { round: absolute(round), inline });
+                    awaited = Some(Awaited::Room { round: memory.round(round), inline });
                 }
                 Step::Expect { member, round } => {
-                    let (member, round) = (member.into(), absolute(round));
-                    awaited = Some(Awaited::Flag { member, round, digest: task.digest });
+                    let (member, round) = (member.into(), memory.round(round));
+                    awaited = Some(Awaited::Flag { member, round, digest: call.digest });
                 }
                 Step::Publish { round } => {
-                    board.as_mut().expect(ON_BOARD).publish(absolute(round), task.digest)
+                    memory.segment().publish(memory.round(round), call.digest)
                 }
-                Step::Release { rounds } => memory.board().release(absolute(rounds)),
-            }
-            if let Some((awaited, board)) = awaited.zip(board.as_mut()) {
-                let is_ready = match patience {
-                    Patience::None => board.is_ready(awaited),
-                    _ => board.spin(awaited),
-                };
-                if !is_ready && !stall.on_board(facts, task.call, board, awaited, patience)? {
-                    return Ok(false);
+                Step::Release { rounds } => {
+                    memory.segment().release(memory.round(rounds));
+                    may_pause = true;
                 }
-                stall.end();
+                Step::Announce { to, block } => {
+                    memory.target(to).copy_from(Span::of(block.as_bytes()))
+                }
+                Step::Verify { member, rank, from, len } => {
+                    let block: Announcement = memory.source(from).read().unwrap_or_default();
+                    call.check_length(site, rank, block[1] as usize, len)?;
+                    self.position.learn(member, block);
+                }
+                Step::Repeat { .. }
+                | Step::Pack { .. }
+                | Step::ExpectPart { .. }
+                | Step::Unpack { .. } => {
+                    unreachable!("a position turns these into other steps")
+                }
             }
-            *next += 1;
+            if let Some(awaited) = awaited.filter(|it| !memory.segment().spin(*it, turn.looks)) {
+                let rank = site.topology.neighbours(site.rank)[memory.segment().laggard(awaited)];
+                return self.stall_on(site, call, Wait::On(rank, Blocked::Slot(awaited)));
+            }
+            self.position.advance(taken);
+            self.moves += 1;
+            if may_pause && turn.end.is_some_and(|end| Instant::now() >= end) {
+                return Ok(Some(Blocked::Turn));
+            }
         }
-        Ok(true)
+        Ok(None)
+    }
+
+    /// Now and then, asks the team whether the wait would never end.
+    fn stall_on(&mut self, site: &Site, call: &Call, wait: Wait) -> Result<Option<Blocked>> {
+        site.admit(call.number)?;
+        self.stall.take_if(|(moves, _)| *moves != self.moves);
+        let (_, stall) = self.stall.get_or_insert_with(|| (self.moves, Stall::new()));
+        let (rank, blocked) = match wait {
+            Wait::On(rank, blocked) => (rank, blocked),
+            Wait::Broken(rank, cause) => {
+                if stall.broken.as_ref().is_none_or(|(known, ..)| *known != rank) {
+                    stall.broken = Some((rank, cause, Instant::now()));
+                }
+                (rank, Blocked::News)
+            }
+        };
+        if stall.reviewed.elapsed() >= NAP {
+            stall.reviewed = Instant::now();
+            site.group.review(stall, call.number, rank)?;
+        }
+        Ok(Some(blocked))
     }
 }
 
-#[cold]
-fn panicked(facts: &Facts) -> Error {
-    let text = format!(
-        "an operator, handler or waker panicked on rank {} (see its output)",
-        facts.ledger.rank
-    );
-    Error::new(ErrorKind::Cancelled, text)
+impl Call {
+    /// Only in an alltoallv can ranks agree on the call and differ on a length.
+    #[inline]
+    fn check_length(&self, site: &Site, sender: usize, sent: usize, expected: usize) -> Result<()> {
+        if sent == expected {
+            return Ok(());
+        }
+        let (number, me, count) = (self.number + 1, site.rank, expected / self.unit);
+        let sent = if sent > expected {
+            format!("more than {count}")
+        } else {
+            (sent / self.unit).to_string()
+        };
+        Err(mismatch(format!(
+            "ranks disagree in call {number}: rank {sender} sends {sent} elements, but rank {me} expects {count}"
+        )))
+    }
 }

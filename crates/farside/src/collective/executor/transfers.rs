@@ -1,4 +1,4 @@
-//! The sends and receives of the present call.
+//! The connections, sends and receives of the present call.
 //!
 //! Their tag is the digest of the team's calls, so a message matches only if both ranks have made
 //! the same calls all along. Between two ranks, a call's messages match in order.
@@ -6,19 +6,17 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use super::{Private, Task};
-use crate::collective::ledger::mismatch;
-use crate::collective::mesh::DATA_SPACE;
-use crate::collective::patience::{Patience, Stall};
+use super::{Blocked, Call, Private};
+use crate::collective::group::Connecting;
+use crate::collective::queue::Site;
 use crate::collective::schedule::Step;
-use crate::collective::state::Facts;
-use crate::collective::tuning::NAP;
+use crate::endpoint::Endpoint;
 use crate::engine::Engine;
 use crate::engine::operations::OperationId;
-use crate::error::caught;
+use crate::error::{Error, ErrorKind, Result};
 use crate::lend::without_unwinding;
-use crate::worker::wait::{Pace, poll_until};
-use crate::{Endpoint, Error, ErrorKind, Result, Shared, Tag};
+use crate::message::{COLLECTIVE_SPACE, Tag};
+use crate::worker::Shared;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Direction {
@@ -26,18 +24,28 @@ pub(super) enum Direction {
     In,
 }
 
+/// A rank that is in the way.
+pub(super) enum Wait {
+    On(usize, Blocked),
+    /// Its connection has ended or could not be made, with this cause.
+    Broken(usize, Error),
+}
+
 #[derive(Default)]
-pub(super) struct Transfers {
+pub(in crate::collective) struct Transfers {
     /// By rank in the team; as long as the highest that has been needed.
     endpoints: Vec<Option<Endpoint<Shared>>>,
+    /// The ranks that are being dialled.
+    dials: Vec<(usize, OperationId)>,
     /// By [`Direction`].
     queues: [Queue; 2],
+    broken: Option<(usize, Error)>,
 }
 
 #[derive(Default)]
 struct Queue {
     started: usize,
-    /// Those that have a slot, oldest first.
+    /// Those that have an operation, oldest first.
     flights: VecDeque<Flight>,
 }
 
@@ -45,64 +53,66 @@ struct Queue {
 struct Flight {
     /// How many of the call's transfers in this direction came before it.
     number: usize,
-    slot: OperationId,
+    operation: OperationId,
     rank: usize,
     len: usize,
 }
 
-/// Why a transfer failed.
-enum Fault {
-    /// Its endpoint ended. The cause may lie with a third rank, and news of that may be on its way.
-    Link(usize, Error),
-    Call(Error),
-}
-
 impl Transfers {
-    /// Gets an endpoint to each of the call's peers. False if patience ran out.
-    pub fn connect(
-        &mut self,
-        facts: &Facts,
-        task: &Task,
-        stall: &mut Stall,
-        patience: Patience,
-    ) -> Result<bool> {
-        let (peers, members) = (&task.schedule.peers, &facts.ledger.members);
+    /// Whether the engine has none of the call's memory.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.queues.iter().all(|queue| queue.flights.is_empty())
+    }
+
+    /// Dials all of the call's peers that have no endpoint yet, at once.
+    pub(super) fn dial(&mut self, site: &Site, call: &Call) -> Result<()> {
+        let peers = &call.schedule.peers;
         if let Some(&last) = peers.last().filter(|last| **last >= self.endpoints.len()) {
             self.endpoints.resize(last + 1, None);
         }
-        for &rank in peers {
-            if self.endpoints[rank].is_none() {
-                self.endpoints[rank] = facts.mesh.dial(members[rank]);
+        peers.iter().try_for_each(|&rank| self.reach(site, rank))
+    }
+
+    fn reach(&mut self, site: &Site, rank: usize) -> Result<()> {
+        if self.endpoints[rank].is_none() {
+            match site.group.connect(rank)? {
+                Connecting::Done(endpoint) => self.endpoints[rank] = Some(endpoint),
+                Connecting::Awaits(operation) => self.dials.push((rank, operation)),
             }
         }
-        for &rank in peers {
-            let endpoint = &mut self.endpoints[rank];
-            let is_linked = endpoint.is_some();
-            let attempt = |stretch| {
-                *endpoint = facts.mesh.await_endpoint(members[rank], stretch);
-                endpoint.as_ref().map(|_| ()).ok_or(rank)
+        Ok(())
+    }
+
+    /// `None` once every peer has its endpoint, and none has failed.
+    #[inline]
+    pub(super) fn connect(&mut self, site: &Site) -> Result<Option<Wait>> {
+        while let (Some(&(rank, operation)), None) = (self.dials.last(), &self.broken) {
+            let Some(outcome) = site.worker.0.enter()?.take(operation) else {
+                return Ok(Some(Wait::On(rank, Blocked::Operation(operation))));
             };
-            if !is_linked && !stall.wait(facts, task.call, patience, attempt)? {
-                return Ok(false);
+            self.dials.pop();
+            match outcome {
+                Ok(_) => self.reach(site, rank)?,
+                Err(error) => self.broken = Some((rank, error)),
             }
         }
-        stall.end();
-        Ok(true)
+        Ok(self.broken.clone().map(|(rank, cause)| Wait::Broken(rank, cause)))
     }
 
     /// Starts the transfers that `steps` begins with, as one chain, and says how many they are.
-    pub fn start(
+    pub(super) fn start(
         &mut self,
-        facts: &Facts,
-        task: &Task,
+        site: &Site,
+        call: &Call,
         memory: Private,
         steps: &[Step],
     ) -> Result<usize> {
-        let mut engine = facts.mesh.worker().0.enter()?;
-        // The engine keeps each span until its slot is done, so none may go unrecorded.
+        let mut engine = site.worker.0.enter()?;
+        // The engine keeps each span until its operation is done, so none may go unrecorded.
         Ok(without_unwinding(|| {
             engine.begin_gathering();
-            let begin = |step: &&Step| self.begin(&mut engine, task, memory, **step);
+            let begin = |step: &&Step| self.begin(&mut engine, call, memory, **step);
             let count = steps.iter().take_while(begin).count();
             engine.end_gathering();
             count
@@ -111,154 +121,105 @@ impl Transfers {
 
     /// False if the step is no transfer.
     #[inline]
-    fn begin(&mut self, engine: &mut Engine, task: &Task, memory: Private, step: Step) -> bool {
+    fn begin(&mut self, engine: &mut Engine, call: &Call, memory: Private, step: Step) -> bool {
         let id =
             |rank: usize| self.endpoints[rank].as_ref().expect("peers are connected first").0.id;
         let (direction, rank, len, started) = match step {
             Step::Send { rank, from } => {
-                let started = engine.send(id(rank), DATA_SPACE, task.digest, memory.source(from));
+                let started =
+                    engine.send(id(rank), COLLECTIVE_SPACE, call.digest, memory.source(from));
                 (Direction::Out, rank, from.len, started)
             }
             Step::Recv { rank, to } => {
-                let pattern = Tag::from(task.digest).pattern(DATA_SPACE, id(rank));
+                let pattern = Tag::from(call.digest).pattern(COLLECTIVE_SPACE, id(rank));
                 (Direction::In, rank, to.len, engine.receive(pattern, memory.target(to)).map(Some))
             }
             _ => return false,
         };
         let queue = &mut self.queues[direction as usize];
-        if let Some(slot) = started.unwrap_or_else(|error| Some(engine.done_operation(Err(error))))
+        if let Some(operation) =
+            started.unwrap_or_else(|error| Some(engine.done_operation(Err(error))))
         {
-            queue.flights.push_back(Flight { number: queue.started, slot, rank, len });
+            queue.flights.push_back(Flight { number: queue.started, operation, rank, len });
         }
         queue.started += 1;
         true
     }
 
-    /// Waits for the call's first `count` transfers in one direction. False if patience ran out.
-    pub fn wait(
+    /// Takes the outcomes of the call's first `count` transfers in one direction. `None` once it has all.
+    pub(super) fn collect(
         &mut self,
-        facts: &Facts,
-        task: &Task,
+        site: &Site,
+        call: &Call,
         direction: Direction,
         count: usize,
-        stall: &mut Stall,
-        patience: Patience,
-    ) -> Result<bool> {
-        let queue = &mut self.queues[direction as usize];
-        if queue.oldest(count).is_none() && stall.broken().is_none() {
-            return Ok(true);
+    ) -> Result<Option<Wait>> {
+        let flights = &mut self.queues[direction as usize].flights;
+        let is_wanted = |flight: &Flight| flight.number < count;
+        if !flights.front().is_some_and(is_wanted) {
+            return Ok(None);
         }
-        let mut pace = Pace::until(None);
-        let mut attempt = |deadline| {
-            let Some(Flight { mut rank, .. }) = queue.oldest(count) else { return Ok(Ok(())) };
-            pace.postpone(deadline);
-            let look = |engine: &mut Engine| {
-                while let Some(flight) = queue.oldest(count) {
-                    rank = flight.rank;
-                    let outcome = engine.take(flight.slot)?;
-                    queue.flights.pop_front();
-                    let len = outcome.map(|done| done.value as usize);
-                    if let Err(fault) = flight.check(facts, task, direction, len) {
-                        return Some(Err(fault));
-                    }
-                }
-                Some(Ok(()))
+        let mut engine = site.worker.0.enter()?;
+        while let Some(Flight { operation, rank, len, .. }) =
+            flights.front().copied().filter(is_wanted)
+        {
+            let Some(outcome) = engine.take(operation) else {
+                return Ok(Some(Wait::On(rank, Blocked::Operation(operation))));
             };
-            let home = &facts.mesh.worker().0;
-            match poll_until::<Shared, _>(home, &mut pace, true, look) {
-                Ok(Some(outcome)) => outcome.map(Ok),
-                Ok(None) => Ok(Err(rank)),
-                Err(error) => Err(Fault::Call(error)),
-            }
-        };
-        loop {
-            let stretch = patience.next(NAP);
-            let rank = match stall.broken() {
-                Some(rank) => {
-                    std::thread::sleep(stretch.unwrap_or_default());
-                    rank
+            flights.pop_front();
+            match (direction, outcome) {
+                (Direction::Out, Ok(_)) => {}
+                (Direction::In, Ok(done)) => {
+                    call.check_length(site, rank, done.value as usize, len)?
                 }
-                None => match attempt(Instant::now() + stretch.unwrap_or_default()) {
-                    Ok(Ok(())) => break,
-                    Ok(Err(rank)) => rank,
-                    Err(Fault::Link(rank, error)) => stall.break_off(rank, error),
-                    Err(Fault::Call(error)) => return Err(error),
-                },
-            };
-            if stretch.is_none() {
-                return Ok(false);
+                (Direction::In, Err(error)) if error.kind() == ErrorKind::Truncated => {
+                    call.check_length(site, rank, usize::MAX, len)?
+                }
+                (_, Err(error)) => {
+                    self.broken = Some((rank, error.clone()));
+                    return Ok(Some(Wait::Broken(rank, error)));
+                }
             }
-            stall.review(facts, task.call, rank)?;
         }
-        stall.end();
-        Ok(true)
+        Ok(None)
     }
 
-    /// Ends every transfer. Endpoints are shared with other teams, so one is given up only if its
+    /// Has every transfer end. Endpoints are shared with other teams, so one is given up only if its
     /// bytes stand still.
     #[cold]
-    pub fn cancel_all(&mut self, facts: &Facts) {
-        let home = &facts.mesh.worker().0;
-        let mut slots: Vec<_> = self
-            .queues
-            .iter_mut()
-            .flat_map(|queue| queue.flights.drain(..))
-            .map(|flight| flight.slot)
-            .collect();
-        while !slots.is_empty() {
-            let ending = || {
-                let (mut engine, now) = (home.enter()?, Instant::now());
-                slots.iter().for_each(|slot| engine.set_deadline(*slot, now));
-                drop(engine);
-                poll_until::<Shared, _>(home, &mut Pace::until(None), true, |engine| {
-                    slots.retain(|slot| engine.take(*slot).is_none());
-                    slots.is_empty().then_some(())
-                })
-            };
-            // Entering fails only in a forked child, where nothing advances a transfer.
-            if caught(ending).is_some() {
-                break;
+    pub(super) fn cancel_all(&mut self, site: &Site) {
+        let (Ok(mut engine), now) = (site.worker.0.enter(), Instant::now()) else { return };
+        self.dials.drain(..).for_each(|(_, operation)| engine.detach(operation, None));
+        for flight in self.queues.iter().flat_map(|queue| &queue.flights) {
+            engine.set_deadline(flight.operation, now);
+        }
+    }
+
+    /// Throws away the outcomes of cancelled transfers. Returns one that has not ended yet.
+    #[inline]
+    pub(super) fn drain(&mut self, site: &Site) -> Option<OperationId> {
+        for queue in &mut self.queues {
+            while let Some(&Flight { operation, .. }) = queue.flights.front() {
+                if site
+                    .worker
+                    .0
+                    .enter()
+                    .ok()
+                    .and_then(|mut engine| engine.take(operation))
+                    .is_none()
+                {
+                    return Some(operation);
+                }
+                queue.flights.pop_front();
             }
         }
+        None
     }
 
     /// Makes ready for the next call.
     #[inline]
-    pub fn rewind(&mut self) {
+    pub(super) fn rewind(&mut self) {
         self.queues.iter_mut().for_each(|queue| queue.started = 0);
-    }
-}
-
-impl Queue {
-    /// The oldest that is in flight among the call's first `count`.
-    #[inline]
-    fn oldest(&self, count: usize) -> Option<Flight> {
-        self.flights.front().copied().filter(|flight| flight.number < count)
-    }
-}
-
-impl Flight {
-    /// Only in an alltoallv can ranks agree on the call and differ on a length.
-    #[inline]
-    fn check(
-        self,
-        facts: &Facts,
-        task: &Task,
-        direction: Direction,
-        len: Result<usize>,
-    ) -> Result<(), Fault> {
-        let expected = self.len / task.unit;
-        let sent = match (direction, len) {
-            (Direction::In, Ok(len)) if len != self.len => (len / task.unit).to_string(),
-            (_, Ok(_)) => return Ok(()),
-            (Direction::In, Err(error)) if error.kind() == ErrorKind::Truncated => {
-                format!("more than {expected}")
-            }
-            (_, Err(error)) => return Err(Fault::Link(self.rank, error)),
-        };
-        let (number, sender, me) = (task.call + 1, self.rank, facts.ledger.rank);
-        Err(Fault::Call(mismatch(format!(
-            "ranks disagree in call {number}: rank {sender} sends {sent} elements, but rank {me} expects {expected}"
-        ))))
+        self.broken = None;
     }
 }

@@ -7,10 +7,10 @@ mod tests;
 
 use std::collections::{HashMap, VecDeque};
 
-use super::pair::{Pair, Venue};
+use super::position::Position;
 use super::schedule::{Area, Extent, INLINE, Schedule, Step};
-use super::shape::Topology;
-use super::tuning::{BODIES, HEADS, fragment};
+use super::topology::Topology;
+use super::tuning::{BODIES, FRAGMENT, HEADS};
 
 pub(super) const UNIT: usize = 4;
 
@@ -20,7 +20,7 @@ pub(super) struct Rank {
     pub input: Vec<u32>,
     pub output: Vec<u32>,
     scratch: Vec<u32>,
-    next: usize,
+    position: Position,
     /// For each transfer that has ended, how many messages in a row led to it.
     sends: Vec<Option<usize>>,
     recvs: Vec<Option<usize>>,
@@ -63,11 +63,11 @@ pub(super) fn run(topology: &Topology, ranks: Vec<Rank>, mut seed: u64) -> Vec<R
         }
         let mut moved = false;
         running.retain(|&rank| {
-            while let Some(&step) = world.ranks[rank].schedule.steps.get(world.ranks[rank].next) {
+            while let Some(step) = world.next_step(rank) {
                 if !world.step(rank, step) {
                     return true;
                 }
-                world.ranks[rank].next += 1;
+                world.ranks[rank].position.advance(1);
                 moved = true;
             }
             false
@@ -78,13 +78,18 @@ pub(super) fn run(topology: &Topology, ranks: Vec<Rank>, mut seed: u64) -> Vec<R
     for (index, rank) in world.ranks.iter().enumerate() {
         assert_eq!(rank.awaited, (rank.sends.len(), rank.recvs.len()));
         let leader = &world.ranks[topology.neighbours(index)[0]];
-        assert_eq!(rank.released, u64::from(leader.schedule.rounds));
-        assert_eq!(rank.schedule.rounds, leader.schedule.rounds);
+        assert_eq!(rank.released, leader.position.rounds(&leader.schedule));
+        assert_eq!(rank.position.rounds(&rank.schedule), rank.released);
     }
     world.ranks
 }
 
 impl Simulator<'_> {
+    fn next_step(&mut self, rank: usize) -> Option<Step> {
+        let (member, own) = (self.topology.places[rank].1, &mut self.ranks[rank]);
+        own.position.step(&own.schedule, member)
+    }
+
     /// Returns false if the step must wait.
     fn step(&mut self, me: usize, step: Step) -> bool {
         let neighbours = self.topology.neighbours(me);
@@ -136,21 +141,38 @@ impl Simulator<'_> {
                 sums.iter_mut().zip(right).for_each(|(sum, other)| *sum = sum.wrapping_add(*other));
                 self.memory(me, to).copy_from_slice(&sums);
             }
-            Step::Weave(count) => {
-                let copies = own.schedule.steps[own.next + 1..][..count].iter().map(|step| {
-                    let Step::Copy { to, from, .. } = *step else { panic!("{step:?} is woven") };
-                    (to, from)
-                });
+            Step::Interleave(count) => {
+                let copies = (1..=count).map(|ahead| own.position.copy_ahead(&own.schedule, ahead));
+                let copies = copies.map(|(to, from, _)| (to, from));
                 for (index, (to, _)) in copies.clone().enumerate() {
                     let clashes = |(other, (target, source)): (usize, (Extent, Extent))| {
                         to.overlaps(source) || other != index && to.overlaps(target)
                     };
-                    assert!(!copies.clone().enumerate().any(clashes), "{to:?} is woven in use");
+                    assert!(
+                        !copies.clone().enumerate().any(clashes),
+                        "{to:?} is interleaved in use"
+                    );
                 }
+            }
+            Step::Announce { to, block } => {
+                let words = block.map(|number| [number as u32, 0]);
+                self.memory(me, to).copy_from_slice(words.as_flattened());
+            }
+            Step::Verify { member, from, len, .. } => {
+                let words = self.memory(me, from);
+                let block = [0, 2, 4].map(|at| u64::from(words[at]));
+                assert_eq!(block[1], len as u64);
+                self.ranks[me].position.learn(member, block);
+            }
+            Step::Repeat { .. }
+            | Step::Pack { .. }
+            | Step::ExpectPart { .. }
+            | Step::Unpack { .. } => {
+                unreachable!("a position turns these into other steps")
             }
             Step::Divide(_) => unreachable!("the simulated calls only add"),
             Step::Claim { round, inline } => {
-                let depth = if inline || own.schedule.venue.trades() { HEADS } else { BODIES };
+                let depth = if inline { HEADS } else { BODIES };
                 return neighbours
                     .iter()
                     .all(|rank| self.ranks[*rank].released + depth > u64::from(round));
@@ -196,21 +218,10 @@ impl Simulator<'_> {
             Area::Scratch => &mut self.ranks[me].scratch,
             Area::Slot { member, round, inline } => {
                 let neighbours = self.topology.neighbours(me);
-                let (depth, room) =
-                    if inline { (HEADS, INLINE) } else { (BODIES, fragment(neighbours.len())) };
+                let (depth, room) = if inline { (HEADS, INLINE) } else { (BODIES, FRAGMENT) };
                 assert!(extent.offset + extent.len <= room, "{extent:?} overflows its slot");
                 assert!(self.ranks[me].released <= u64::from(round), "{extent:?} was released");
-                let venue = self.ranks[me].schedule.venue;
-                assert!(
-                    venue != Venue::Folded || (extent.offset, round) == (0, 0),
-                    "{extent:?} is folded"
-                );
-                let (owner, index) = match venue {
-                    Venue::Traded | Venue::Folded if !inline => {
-                        (0, Pair::default().body(member.into(), round.into()) as u64)
-                    }
-                    _ => (usize::from(member), u64::from(round) % depth),
-                };
+                let (owner, index) = (usize::from(member), u64::from(round) % depth);
                 let words = self.ranks[neighbours[owner]].slots.entry((inline, index)).or_default();
                 words.resize(words.len().max(range.end), 0xbad);
                 words

@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use super::{Rank, UNIT, run};
-use crate::collective::algorithm::{Algorithm, Forced, compile};
-use crate::collective::shape::{Counts, Kind, Shape, Topology};
+use crate::collective::algorithm::compile;
+use crate::collective::schedule::{Area, Step};
+use crate::collective::shape::{Counts, Shape};
+use crate::collective::topology::Topology;
 use crate::collective::tuning::{IN_FLIGHT, MOST_MEMBERS};
+use crate::config::algorithms::{Algorithm, Forced, Kind};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -177,6 +180,58 @@ fn long_data_is_pipelined_through_reused_slots_and_staging() {
     }
 }
 
+#[test]
+fn longer_data_repeats_steps_and_adds_none() {
+    let (size, one_host) = (16, Topology::new([0; 16].into_iter()));
+    for kind in Kind::ALL.into_iter().filter(|kind| *kind != Kind::Barrier) {
+        let count = match kind {
+            Kind::Scatter | Kind::ReduceScatter | Kind::Alltoall => 36_007,
+            _ => 560_007,
+        };
+        let case =
+            Case { root: if kind.has_root() { 3 } else { 0 }, ..Case::new(kind, None, count) };
+        // An allgather's output would be a gigabyte. Its steps are a gather's.
+        if kind != Kind::Allgather {
+            let ranks = Case { in_place: kind != Kind::Gather, ..case }.check(&one_host);
+            assert!(ranks[3].schedule.steps.iter().any(|step| matches!(step, Step::Repeat { .. })));
+        }
+        let shape = Case { count: count << 10, ..case }.shape(3, size);
+        let steps = compile(&shape, 3, &one_host, &Forced::default()).steps.len();
+        assert!(steps < 3000, "{kind:?} has {steps} steps");
+    }
+}
+
+#[test]
+fn an_alltoall_sends_no_message_within_a_host() {
+    for topology in placements(7) {
+        for case in forms(Case::new(Kind::Alltoall, None, 9001)) {
+            for (index, rank) in case.check(&topology).iter().enumerate() {
+                let neighbours = topology.neighbours(index);
+                assert!(!rank.schedule.peers.iter().any(|peer| neighbours.contains(peer)));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_16_mib_allreduce_between_hosts_copies_nothing_and_sends_at_least_1_mib_at_a_time() {
+    for (size, in_place) in (2..=16).flat_map(|size| [(size, false), (size, true)]) {
+        let case = Case { in_place, ..Case::new(Kind::Allreduce, None, (16 << 20) / UNIT) };
+        for rank in 0..size {
+            let shape = case.shape(rank, size);
+            for step in compile(&shape, rank, &Topology::new(0..size), &Forced::default()).steps {
+                match step {
+                    Step::Send { from, .. } => {
+                        assert!(from.len >= 1 << 20 && from.area != Area::Scratch)
+                    }
+                    Step::Recv { to, .. } => assert!(to.len >= 1 << 20),
+                    _ => assert!(!matches!(step, Step::Copy { .. }), "{step:?} on {size}"),
+                }
+            }
+        }
+    }
+}
+
 /// Whether the schedules have a step for every pair of ranks.
 fn is_quadratic(kind: Kind, algorithm: Algorithm) -> bool {
     algorithm == Algorithm::Ring || kind == Kind::Alltoall
@@ -190,11 +245,11 @@ fn up_to_1024_ranks_stay_within_each_algorithms_steps_and_bytes() {
 
 #[test]
 #[ignore = "takes a gigabyte: .ci/steps/40-collectives runs it"]
-fn rings_alltoalls_and_full_boards_hold_on_1024_ranks() {
+fn rings_alltoalls_and_full_segments_hold_on_1024_ranks() {
     check_costs(&[1024], is_quadratic);
-    let boards = Topology::new((0..1024).map(|rank| rank / MOST_MEMBERS));
+    let segments = Topology::new((0..1024).map(|rank| rank / MOST_MEMBERS));
     for kind in Kind::ALL {
-        Case::new(kind, None, 1).check(&boards);
+        Case::new(kind, None, 1).check(&segments);
     }
 }
 

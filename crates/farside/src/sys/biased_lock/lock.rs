@@ -122,8 +122,9 @@ impl<T> BiasedLock<T> {
     }
 
     /// Locks for any thread. The first that comes often enough in a row becomes the owner, for good.
+    /// `may_wait` is asked before the mutex is taken.
     #[inline(always)]
-    pub(crate) fn lock_often(&self) -> Result<Guard<'_, T>> {
+    pub(crate) fn lock_often(&self, may_wait: impl FnOnce() -> Result<()>) -> Result<Guard<'_, T>> {
         let thread = this_thread();
         if self.open.load(Relaxed) == thread
             && self.creator.is_here()
@@ -131,6 +132,7 @@ impl<T> BiasedLock<T> {
         {
             return Ok(guard);
         }
+        may_wait()?;
         self.lock_and_count()
     }
 
@@ -198,7 +200,8 @@ impl<T> BiasedLock<T> {
         if bias.needs_fence {
             self.open.store(NOBODY, Relaxed);
             let is_own = self.owner.load(Relaxed) == this_thread();
-            if !is_own && !(bias.may_open && process_fence()) {
+            let is_fenced = is_own || bias.may_open && process_fence();
+            if !is_fenced {
                 bias.may_open = false;
                 if bias.settling_since.get_or_insert_with(Instant::now).elapsed() < SETTLING {
                     return false;

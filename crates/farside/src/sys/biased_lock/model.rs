@@ -54,7 +54,7 @@ type Way = fn(&Lock) -> Option<Guard<'_>>;
 
 // SAFETY: `race` lets only its first thread take this way, and never beside `OFTEN`.
 const AS_OWNER: Way = |lock| Some(unsafe { lock.lock_as_owner() }.unwrap());
-const OFTEN: Way = |lock| Some(lock.lock_often().unwrap());
+const OFTEN: Way = |lock| Some(lock.lock_often(|| Ok(())).unwrap());
 const WAITING: Way = |lock| Some(lock.lock().unwrap());
 const TRYING: Way = |lock| lock.try_lock();
 

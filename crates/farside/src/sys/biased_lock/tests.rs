@@ -20,7 +20,7 @@ fn no_update_is_lost_while_another_thread_keeps_revoking_the_bias() {
             }
         });
         while !other.is_finished() {
-            add(&mut lock.lock_often().unwrap());
+            add(&mut lock.lock_often(|| Ok(())).unwrap());
             own += 1;
         }
     });
@@ -31,8 +31,8 @@ fn no_update_is_lost_while_another_thread_keeps_revoking_the_bias() {
 fn a_thread_that_holds_the_lock_is_refused_with_the_bias_and_without() {
     let lock = BiasedLock::new((), true);
     for _ in 0..2 * STREAK {
-        let _held = lock.lock_often().unwrap();
-        for again in [lock.lock(), lock.lock_often()] {
+        let _held = lock.lock_often(|| Ok(())).unwrap();
+        for again in [lock.lock(), lock.lock_often(|| Ok(()))] {
             assert_eq!(again.err().map(|error| error.kind()), Some(ErrorKind::InvalidInput));
         }
         assert!(lock.try_lock().is_none());

@@ -1,0 +1,89 @@
+//! A user's thread waits for a call, and advances the queue meanwhile.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::{Duration, Instant};
+
+use super::Queue;
+use crate::collective::executor::{Blocked, Turn};
+use crate::collective::tuning::NAP;
+use crate::error::{Result, caught};
+use crate::worker::Shared;
+use crate::worker::wait::{Pace, poll_until, watch_until};
+
+/// The last to leave hands the remaining calls to the service thread.
+struct Waiter<'a>(&'a Queue);
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        if self.0.waiters.fetch_sub(1, SeqCst) == 1 && !self.0.is_empty() {
+            self.0.leave_to_service();
+        }
+    }
+}
+
+impl Queue {
+    /// Says whether call `number` has ended by `deadline`. It fails only in a forked child, and
+    /// from within one of the team's or the worker's own calls.
+    pub(in crate::collective) fn wait(
+        &self,
+        number: u64,
+        deadline: Option<Instant>,
+    ) -> Result<bool> {
+        self.state.creator().check()?;
+        if self.has_ended(number) {
+            return Ok(true);
+        }
+        self.waiters.fetch_add(1, SeqCst);
+        let _waiter = Waiter(self);
+        let (mut pace, mut seen) = (Pace::until(None), None);
+        while !self.has_ended(number) {
+            let is_late = || deadline.is_some_and(|deadline| Instant::now() >= deadline);
+            let looks = if is_late() { 1 } else { self.site.worker.0.quick_looks() };
+            let Some((blocked, moves)) = self.advance(self.lock()?, Turn { looks, end: None })
+            else {
+                continue;
+            };
+            if self.has_ended(number) {
+                break;
+            } else if seen.replace(moves) != Some(moves) {
+                pace = Pace::until(None);
+            }
+            let review = Instant::now() + NAP;
+            pace.postpone(deadline.map_or(review, |deadline| deadline.min(review)));
+            // Handlers and callbacks run while a thread waits on the worker.
+            match caught(|| self.wait_while(blocked, moves, &mut pace)) {
+                Some(true) => pace = Pace::until(None),
+                Some(false) if is_late() => break,
+                Some(false) => {}
+                None => _ = self.site.group.fail(self.site.log.finished(), self.site.panicked()),
+            }
+        }
+        Ok(self.has_ended(number))
+    }
+
+    /// False at the deadline of `pace`.
+    fn wait_while(&self, blocked: Blocked, moves: u64, pace: &mut Pace) -> bool {
+        let worker = &self.site.worker.0;
+        // Another thread may take the step meanwhile.
+        let has_moved = || self.moves.load(Relaxed) != moves;
+        match (blocked, &self.site.segment) {
+            (Blocked::Slot(awaited), Some(segment)) => {
+                let sleep = |left: Option<Duration>| {
+                    segment.sleep(awaited, left.unwrap_or(NAP));
+                    true
+                };
+                watch_until(worker, pace, || segment.is_ready(awaited) || has_moved(), sleep)
+            }
+            (Blocked::Operation(operation), _) => {
+                let found = poll_until::<Shared, _>(worker, pace, true, |engine| {
+                    engine.is_done(operation).then_some(())
+                });
+                matches!(found, Ok(Some(())))
+            }
+            _ => watch_until(worker, pace, has_moved, |left| {
+                std::thread::sleep(left.unwrap_or(NAP));
+                true
+            }),
+        }
+    }
+}
