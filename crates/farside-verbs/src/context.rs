@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::fork::Creator;
 use crate::queue_pair::InlineLimits;
 use crate::sys::{self, Handle, Verbs};
-use crate::{Atomicity, Device, Error, ErrorKind, Guid, Result, wait};
+use crate::{Atomicity, Device, Error, ErrorKind, Guid, Result, locked, wait};
 
 /// An open device. Clones share it, and it closes when they and all that was made from it are gone.
 ///
@@ -143,6 +143,13 @@ impl Context {
     #[cold]
     pub(crate) fn error(&self, attempt: impl fmt::Display, errno: i32) -> Error {
         Error::os(format_args!("{attempt} on {}", self.name()), errno)
+    }
+
+    /// The same for the creation of a queue, whose ring is locked memory.
+    #[cold]
+    pub(crate) fn ring_error(&self, attempt: impl fmt::Display, errno: i32) -> Error {
+        let by_limit = locked::blame_limit(format_args!("{attempt} on {}", self.name()), errno);
+        by_limit.unwrap_or_else(|| self.error(attempt, errno))
     }
 
     /// Refuses a size that is zero or over the device's `limit`, where the device would only say EINVAL.

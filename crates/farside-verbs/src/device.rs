@@ -200,6 +200,25 @@ impl Device {
         text.trim().parse().ok()
     }
 
+    /// The CPUs that are nearest to it. Empty if the kernel does not say.
+    pub fn local_cpus(&self) -> Vec<usize> {
+        let text = fs::read_to_string(self.folder.join("device/local_cpulist")).unwrap_or_default();
+        let range = |item: &str| {
+            let (first, last) = item.split_once('-').unwrap_or((item, item));
+            Some(first.parse::<u16>().ok()?..=last.parse().ok()?)
+        };
+        text.trim().split(',').filter_map(range).flatten().map(usize::from).collect()
+    }
+
+    /// The way to it on PCIe: the root complex, each bridge, and its own address, as in
+    /// `["pci0000:00", "0000:00:01.0", "0000:01:00.0"]`. Empty for a device that is not on PCIe.
+    pub fn pci_path(&self) -> Vec<String> {
+        let path = fs::canonicalize(self.folder.join("device")).unwrap_or_default();
+        let parts = path.iter().map(|part| part.to_string_lossy().into_owned());
+        let from_root = parts.skip_while(|part| !(part.starts_with("pci") && part.contains(':')));
+        from_root.take_while(|part| part.contains(':')).collect()
+    }
+
     /// The file that opening it needs access to, as in `/dev/infiniband/uverbs0`.
     pub fn device_node(&self) -> Option<&Path> {
         self.node.as_deref()

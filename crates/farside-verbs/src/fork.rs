@@ -18,6 +18,14 @@ pub enum ForkSafety {
     Unprotected,
 }
 
+impl ForkSafety {
+    /// Whether memory in explicit huge pages may fail to register. libibverbs leaves pages out of
+    /// the child, and takes all of them for small ones unless `RDMAV_HUGEPAGES_SAFE` is set.
+    pub fn refuses_huge_pages(self) -> bool {
+        self == Self::LeftOutOfChild && std::env::var_os("RDMAV_HUGEPAGES_SAFE").is_none()
+    }
+}
+
 /// Turns on libibverbs's fork protection if the kernel needs it, and says what is in force.
 /// Opening a device does this too.
 pub fn fork_safety() -> Result<ForkSafety> {

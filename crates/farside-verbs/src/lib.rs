@@ -34,6 +34,7 @@ mod event;
 mod fork;
 mod gid;
 mod interfaces;
+mod locked;
 mod memory;
 mod path;
 mod port;

@@ -43,8 +43,10 @@ impl ProtectionDomain {
         let raw =
             sys::created(unsafe { (context.verbs().ibv_create_srq)(self.raw(), &raw mut wanted) })
                 .map_err(|errno| {
-                    context
-                        .error(format_args!("create a shared queue of {capacity} receives"), errno)
+                    context.ring_error(
+                        format_args!("create a shared queue of {capacity} receives"),
+                        errno,
+                    )
                 })?;
         Ok(SharedReceiveQueue(Arc::new(Inner {
             raw,

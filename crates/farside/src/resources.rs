@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use crate::memory::buf::Pool;
 use crate::memory::grant::Grants;
-use crate::sys::Creator;
 use crate::sys::pool::ThreadPool;
 use crate::sys::tasks::Tasks;
+use crate::sys::{Creator, Mapping, Pages};
 use crate::transport::verbs::route::Adapters;
 use crate::{Config, Result};
 
@@ -33,7 +33,11 @@ pub(crate) struct ThreadPools {
 impl Resources {
     pub(crate) fn new(config: Config) -> Result<Self> {
         Adapters::check(&config)?;
-        let pool = Pool::new(config.pool_limit);
+        if let node @ Some(_) = config.numa_node {
+            let trial = Mapping::private(1, Pages { huge: false, node });
+            trial.map_err(|why| config.refuse("numa_node", why))?;
+        }
+        let pool = Pool::new(config.pool_limit, config.numa_node);
         Ok(Self {
             config,
             grants: Grants::new()?,

@@ -49,8 +49,10 @@ fn failures_name_their_cause_and_leave_the_listener_serving() {
 fn over_verbs_the_path_is_shown_and_a_device_can_be_chosen() {
     let (_listener, address) = listen(&mut farside(&["ping", "--listen", "203.0.113.1:0"]));
     let path = |options: &[&str]| only_row(ping(&address, options))["paths"].clone();
-    let usual = json!([{"device": "rxe0", "port": 1, "gid_index": 1, "gid": "::ffff:203.0.113.1", "mtu": 4096}]);
-    assert_eq!(path(&["--transport", "verbs"]), usual);
+    let rail =
+        |device, gid| json!({"device": device, "port": 1, "gid_index": 1, "gid": gid, "mtu": 4096});
+    let both = json!([rail("rxe0", "::ffff:203.0.113.1"), rail("rxe1", "::ffff:198.51.100.1")]);
+    assert_eq!(path(&["--transport", "verbs"]), both);
     assert_eq!(path(&["--transport", "verbs", "--device", "rxe1"])[0]["device"], "rxe1");
     ping(&address, &["--device", "rxe"]).expect(2, &["no RDMA device is named rxe;", "rxe0, rxe1"]);
 }

@@ -157,7 +157,10 @@ impl QueuePairBuilder {
             made => made,
         };
         made.map_err(|errno| {
-            context.error(format_args!("create a queue pair of {} sends", self.wanted.sends), errno)
+            context.ring_error(
+                format_args!("create a queue pair of {} sends", self.wanted.sends),
+                errno,
+            )
         })
     }
 

@@ -2,8 +2,11 @@
 
 use std::fmt;
 
+use crate::locked::{Size, blame_limit};
 use crate::sys::{self, Handle};
-use crate::{Access, Error, ErrorKind, ProtectionDomain, RemoteAddress, Result};
+use crate::{
+    Access, Error, ErrorKind, ForkSafety, ProtectionDomain, RemoteAddress, Result, fork_safety,
+};
 
 /// Memory that a device can reach. Dropping it deregisters.
 #[derive(Debug)]
@@ -156,54 +159,21 @@ impl Drop for Registration {
 #[cold]
 fn failure(device: &str, len: u64, errno: i32) -> Error {
     let attempt = format!("register {} on {device}", Size(len));
-    match (errno, locked_memory_limit()) {
-        (libc::ENOMEM | libc::EPERM, Some(limit)) => {
-            let in_use = match pinned_bytes() {
-                Some(pinned @ 1..) => format!(", of which {} is in use", Size(pinned)),
-                _ => String::new(),
-            };
-            let text = format!(
-                "cannot {attempt}: the locked-memory limit is {}{in_use} (raise it with \"ulimit -l\", \
-                 or \"--ulimit memlock=-1\" in Docker)",
-                Size(limit)
-            );
-            Error::explained(ErrorKind::LimitExceeded, errno, text)
-        }
-        (libc::ENOMEM, None) => {
+    if let Some(error) = blame_limit(&attempt, errno) {
+        return error;
+    }
+    match errno {
+        libc::ENOMEM => {
             let text =
                 format!("cannot {attempt}: the host or the device is out of memory or of keys");
             Error::explained(ErrorKind::LimitExceeded, errno, text)
         }
-        (libc::EFAULT, _) => Error::os(attempt, errno).advise(
+        libc::EFAULT => Error::os(attempt, errno).advise(
             "it must be mapped, writable if the device may write it, and not backed by a disk file",
         ),
-        _ => Error::os(attempt, errno),
-    }
-}
-
-fn locked_memory_limit() -> Option<u64> {
-    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
-    // SAFETY: `limit` is writable.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &raw mut limit) };
-    (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
-}
-
-fn pinned_bytes() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmPin:"))?;
-    Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)
-}
-
-/// A byte count in the largest unit that gives it exactly.
-struct Size(u64);
-
-impl fmt::Display for Size {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (shift, unit) in [(30, "GiB"), (20, "MiB"), (10, "KiB")] {
-            if self.0 != 0 && self.0.trailing_zeros() >= shift {
-                return write!(f, "{} {unit}", self.0 >> shift);
-            }
+        libc::EINVAL if fork_safety().is_ok_and(ForkSafety::refuses_huge_pages) => {
+            Error::os(attempt, errno).advise("if it is in huge pages, set RDMAV_HUGEPAGES_SAFE=1")
         }
-        write!(f, "{} bytes", self.0)
+        _ => Error::os(attempt, errno),
     }
 }

@@ -95,6 +95,10 @@ settings! {
     /// The InfiniBand partition key. By default the route's, or else the port's first.
     pkey: Option<u16> = "auto", value::PKEY;
 
+    /// The most rails, which are pairs of RDMA ports, that an endpoint uses. By default two, and
+    /// all others that are near and fast. The lesser of the two ends' values holds.
+    rails: Option<u8> = "auto", value::RAILS;
+
     /// How many queue pairs each rail has. Each is a flow of its own, which switches can spread
     /// over equal paths. The greater of the two ends' values holds.
     queue_pairs: u8 = "1", value::UP_TO_EIGHT;
@@ -114,7 +118,7 @@ settings! {
     /// The source address for RDMA-CM's address resolution.
     rdma_cm_source_address: Option<IpAddr> = "none", value::IP_ADDRESS;
 
-    /// How long RDMA-CM may take to resolve an address, and again to resolve a route.
+    /// How long RDMA-CM may take to find a path, within a quarter of the connect timeout.
     rdma_cm_timeout: Duration = "10s", value::TIMEOUT;
 
     /// The QP number of an RDMA-CM handshake. yes: reserve one or fail; no: make a dummy QP;
@@ -126,6 +130,10 @@ settings! {
 
     /// The most memory that the pool of registered buffers may take.
     pool_limit: usize = "1GiB", value::SIZE;
+
+    /// The NUMA node on which to put regions and the pool, and whose adapters to prefer. By default
+    /// a page goes where it is first touched, and adapters are chosen by the process's CPUs.
+    numa_node: Option<u32> = "auto", value::NUMA_NODE;
 
     /// Where rank 0 listens for the ranks on other hosts.
     root: Option<String> = "none", value::ADDRESS;

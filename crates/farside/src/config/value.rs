@@ -109,6 +109,18 @@ pub(super) const UP_TO_EIGHT: Kind<u8> = Kind {
     show: u8::to_string,
 };
 
+pub(super) const RAILS: Kind<Option<u8>> = Kind {
+    forms: "auto, or a number from 1 to 8",
+    parse: |text| optional(text, UP_TO_EIGHT.parse),
+    show: BYTE.show,
+};
+
+pub(super) const NUMA_NODE: Kind<Option<u32>> = Kind {
+    forms: "auto, or a node's number",
+    parse: |text| optional(text, integer),
+    show: |node| node.map_or("auto".into(), |node| node.to_string()),
+};
+
 pub(super) const PKEY: Kind<Option<u16>> = Kind {
     forms: "auto, or a key from 0x0001 to 0xffff other than 0x8000",
     // The top bit is the kind of membership, and partition 0 does not exist.

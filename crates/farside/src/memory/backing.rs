@@ -12,7 +12,7 @@ use super::executor::Executor;
 use super::grant::Observer;
 use super::registry::Registry;
 use super::shared::{Span, SpanMut, Window};
-use crate::sys::{Creator, Fd, Mapping, lock};
+use crate::sys::{Creator, Fd, Mapping, Pages, lock};
 use crate::transport::verbs::route::Adapter;
 use crate::{Config, Error, ErrorKind, Foreign, Result};
 
@@ -56,16 +56,20 @@ impl Drop for Lent {
 }
 
 impl Storage {
-    pub(super) fn allocate(len: usize, is_shared: bool, huge: bool) -> Result<Self> {
+    pub(super) fn allocate(len: usize, is_shared: bool, pages: Pages) -> Result<Self> {
         let with_status = len.saturating_add(2 * STATUS - 1) / STATUS * STATUS;
-        match is_shared.then(|| Mapping::shared("farside-region", with_status, huge)) {
+        match is_shared.then(|| Mapping::shared("farside-region", with_status, pages)) {
             Some(Ok((mapping, fd))) => return Ok(Self::Shared(Window::new(mapping), fd)),
-            Some(Err(error)) if error.kind() == ErrorKind::LimitExceeded => return Err(error),
+            Some(Err(error))
+                if matches!(error.kind(), ErrorKind::LimitExceeded | ErrorKind::InvalidInput) =>
+            {
+                return Err(error);
+            }
             // A sandbox that forbids shared memory leaves the other transports.
             Some(Err(error)) => tracing::warn!("no peer will map a region: {error}"),
             None => {}
         }
-        Ok(Self::Private(Window::new(Mapping::private(len, huge)?)))
+        Ok(Self::Private(Window::new(Mapping::private(len, pages)?)))
     }
 
     /// May be longer than the region.

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use super::local::sealed::{Read, Stable, Write};
 use super::registry::Registry;
 use super::shared::{Span, SpanMut};
-use crate::sys::{Creator, HUGE_PAGE, Mapping, lock};
+use crate::sys::{Creator, HUGE_PAGE, Mapping, Pages, lock};
 use crate::{Error, ErrorKind, Result};
 
 const SMALLEST_CLASS: usize = 64;
@@ -46,6 +46,7 @@ struct Block {
 pub(crate) struct Pool {
     shelves: Mutex<Shelves>,
     limit: usize,
+    node: Option<u32>,
     creator: Creator,
 }
 
@@ -58,8 +59,9 @@ struct Shelves {
 }
 
 impl Pool {
-    pub(crate) fn new(limit: usize) -> Arc<Self> {
-        let pool = Arc::new(Self { shelves: Mutex::default(), limit, creator: Creator::now() });
+    pub(crate) fn new(limit: usize, node: Option<u32>) -> Arc<Self> {
+        let pool =
+            Arc::new(Self { shelves: Mutex::default(), limit, node, creator: Creator::now() });
         // In a forked child the lock may be held for good.
         if let Some(mut pools) =
             (0..1000).find_map(|_| POOLS.try_lock().inspect_err(|_| std::thread::yield_now()).ok())
@@ -91,7 +93,7 @@ impl Pool {
         if size == 0 {
             return Err(self.exhausted(len));
         }
-        let mapping = Mapping::private(size, size >= HUGE_PAGE)?;
+        let mapping = Mapping::private(size, Pages { huge: size >= HUGE_PAGE, node: self.node })?;
         // SAFETY: the mapping has at least `size` zeroed bytes, and the block keeps it.
         let registry = unsafe { Registry::new(Span::new(mapping.start(), size), true) };
         let block = Arc::new(Block { registry, _storage: Box::new(mapping) });

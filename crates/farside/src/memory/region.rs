@@ -13,7 +13,7 @@ use super::grant::Grant;
 use super::local::sealed::{Read, Stable, Write};
 use super::shared::{Span, SpanMut};
 use crate::resources::Resources;
-use crate::sys::{HUGE_PAGE, lock};
+use crate::sys::{HUGE_PAGE, Pages, lock};
 use crate::{
     Access, Atomic, Error, ErrorKind, Foreign, Key, Result, Sink, Source, Transport, Word,
 };
@@ -52,6 +52,7 @@ pub struct RegionBuilder {
     access: Access,
     devices: Vec<String>,
     huge_pages: Option<bool>,
+    numa_node: Option<u32>,
     revocable: bool,
     adapter_atomics: bool,
 }
@@ -67,6 +68,7 @@ pub struct RegionRange {
 impl RegionBuilder {
     pub(crate) fn new(resources: Arc<Resources>, access: Access) -> Self {
         Self {
+            numa_node: resources.config.numa_node,
             resources,
             access,
             devices: Vec::new(),
@@ -84,6 +86,12 @@ impl RegionBuilder {
     /// Whether to use huge pages where the system gives them. By default, regions of 16 MiB and more do.
     pub fn huge_pages(self, wanted: bool) -> Self {
         Self { huge_pages: Some(wanted), ..self }
+    }
+
+    /// Puts the region's pages on this NUMA node, while the node has room. The default is the
+    /// `numa_node` setting. Memory that is [exposed](Self::expose) stays where it is.
+    pub fn numa_node(self, node: u32) -> Self {
+        Self { numa_node: Some(node), ..self }
     }
 
     /// Makes [`Region::revoke`] and [`Endpoint::abort`](crate::Endpoint::abort) final: once they
@@ -105,8 +113,8 @@ impl RegionBuilder {
         let is_shared = !self.revocable
             && self.access != Access::NONE
             && self.resources.config.transports.contains(&Transport::Shm);
-        let storage =
-            Storage::allocate(len, is_shared, self.huge_pages.unwrap_or(len >= 8 * HUGE_PAGE));
+        let huge = self.huge_pages.unwrap_or(len >= 8 * HUGE_PAGE);
+        let storage = Storage::allocate(len, is_shared, Pages { huge, node: self.numa_node });
         self.finish(
             storage.map_err(|error| {
                 error.context(format_args!("cannot make a region of {len} bytes"))

@@ -1,8 +1,11 @@
 //! Mapped memory, private or shared through a sealed memfd.
 
+use std::ffi::c_void;
+use std::io;
 use std::os::fd::AsFd;
 use std::ptr::{NonNull, null_mut};
 
+use farside_verbs::ForkSafety;
 use rustix::fs::{
     MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create,
 };
@@ -15,7 +18,22 @@ use crate::{Error, ErrorKind, Result};
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 
-/// Zero-filled pages, which take up memory once they are touched.
+/// The pages that a mapping should get.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pages {
+    /// Explicit huge pages if the system has enough, and otherwise transparent ones where it gives them.
+    pub(crate) huge: bool,
+    /// The NUMA node.
+    pub(crate) node: Option<u32>,
+}
+
+impl From<bool> for Pages {
+    fn from(huge: bool) -> Self {
+        Self { huge, node: None }
+    }
+}
+
+/// Zero-filled pages. Unless they are explicit huge pages, they take up memory once they are touched.
 #[derive(Debug)]
 pub(crate) struct Mapping {
     start: NonNull<u8>,
@@ -29,24 +47,29 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// Memory of this process alone.
-    pub(crate) fn private(len: usize, huge: bool) -> Result<Self> {
-        let map = |len, flags| {
+    pub(crate) fn private(len: usize, pages: impl Into<Pages>) -> Result<Self> {
+        let pages = pages.into();
+        let len = whole_pages(len, pages.huge)?;
+        let map = |flags| {
             let protection = ProtFlags::READ | ProtFlags::WRITE;
-            // SAFETY: the kernel chooses the address, so nothing is replaced.
-            let start =
-                unsafe { mmap_anonymous(null_mut(), len, protection, MapFlags::PRIVATE | flags) };
-            Self::adopt(start, len)
+            // SAFETY: the address is only a hint, so nothing is replaced.
+            Self::map_aligned(len, |hint| unsafe {
+                mmap_anonymous(hint, len, protection, MapFlags::PRIVATE | flags)
+            })
         };
-        let len = whole_pages(len, huge)?;
-        if huge && let Ok(mapping) = map(len, MapFlags::HUGETLB | MapFlags::HUGE_2MB) {
+        if pages.huge
+            && let Ok(mapping) = map(MapFlags::HUGETLB | MapFlags::HUGE_2MB)
+            && mapping.proves_huge_pages(pages.node)
+        {
             return Ok(mapping);
         }
-        Ok(map(len, MapFlags::empty())?.advised(huge))
+        map(MapFlags::empty())?.with(pages)
     }
 
     /// Memory that another process can map through the descriptor.
-    pub(crate) fn shared(name: &str, len: usize, huge: bool) -> Result<(Self, Fd)> {
-        let len = whole_pages(len, huge)?;
+    pub(crate) fn shared(name: &str, len: usize, pages: impl Into<Pages>) -> Result<(Self, Fd)> {
+        let pages = pages.into();
+        let len = whole_pages(len, pages.huge)?;
         // The kernel would answer with SIGXFSZ.
         if let Some(limit) = getrlimit(Resource::Fsize).current.filter(|&limit| limit < len as u64)
         {
@@ -63,12 +86,16 @@ impl Mapping {
             ftruncate(&fd, len as u64).map_err(failed)?;
             fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
                 .map_err(failed)?;
-            Ok((Self::attach(&fd, len, true)?, fd))
+            Ok::<_, Error>((Self::map_file(&fd, len, true)?, fd))
         };
-        if huge && let Ok(both) = create(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB) {
-            return Ok(both);
+        if pages.huge
+            && let Ok((mapping, fd)) = create(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)
+            && mapping.proves_huge_pages(pages.node)
+        {
+            return Ok((mapping, fd));
         }
-        create(MemfdFlags::empty()).map(|(mapping, fd)| (mapping.advised(huge), fd))
+        let (mapping, fd) = create(MemfdFlags::empty())?;
+        Ok((mapping.with(pages)?, fd))
     }
 
     /// Maps a peer's memfd, unless touching its first `len` bytes could ever raise SIGBUS.
@@ -79,26 +106,96 @@ impl Mapping {
             let text = "the peer's shared memory is too short or not sealed";
             return Err(Error::new(ErrorKind::Protocol, text));
         }
-        let mut protection = ProtFlags::READ;
-        protection.set(ProtFlags::WRITE, writable);
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let start = unsafe { mmap(null_mut(), size, protection, MapFlags::SHARED, &fd, 0) };
-        Self::adopt(start, size)
+        // Whoever touches a page first decides its size, and an owner that wants huge ones rounds up.
+        Self::map_file(fd, size, writable)?.with(size.is_multiple_of(HUGE_PAGE).into())
     }
 
-    fn adopt(start: rustix::io::Result<*mut std::ffi::c_void>, len: usize) -> Result<Self> {
+    fn map_file(fd: impl AsFd, len: usize, writable: bool) -> Result<Self> {
+        let mut protection = ProtFlags::READ;
+        protection.set(ProtFlags::WRITE, writable);
+        // SAFETY: the address is only a hint, so nothing is replaced.
+        Self::map_aligned(len, |hint| unsafe {
+            mmap(hint, len, protection, MapFlags::SHARED, &fd, 0)
+        })
+    }
+
+    /// Calls `map` with the address to suggest. A whole number of huge pages goes on a boundary of
+    /// theirs, which not every kernel sees to by itself.
+    fn map_aligned(
+        len: usize,
+        map: impl FnOnce(*mut c_void) -> rustix::io::Result<*mut c_void>,
+    ) -> Result<Self> {
+        let find_gap = || {
+            let (room, none) = (len.checked_add(HUGE_PAGE)?, ProtFlags::empty());
+            // SAFETY: the kernel chooses the address, so nothing is replaced.
+            let gap = unsafe { mmap_anonymous(null_mut(), room, none, MapFlags::PRIVATE) };
+            let start = Self::adopt(gap, room).ok()?.start.as_ptr();
+            Some(start.map_addr(|address| address.next_multiple_of(HUGE_PAGE)).cast())
+        };
+        let hint = len.is_multiple_of(HUGE_PAGE).then(find_gap).flatten();
+        Self::adopt(map(hint.unwrap_or(null_mut())), len)
+    }
+
+    fn adopt(start: rustix::io::Result<*mut c_void>, len: usize) -> Result<Self> {
         let start =
             start.and_then(|start| NonNull::new(start.cast()).ok_or(rustix::io::Errno::NOMEM));
         let start = start.map_err(|cause| Error::system(format_args!("map {len} bytes"), cause))?;
         Ok(Self { start, len })
     }
 
-    fn advised(self, huge: bool) -> Self {
-        if huge {
+    fn with(self, pages: Pages) -> Result<Self> {
+        if pages.huge {
             // SAFETY: the range is this mapping, and the advice changes no contents.
             _ = unsafe { madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxHugepage) };
         }
-        self
+        pages.node.map_or(Ok(()), |node| self.prefer(node)).map(|()| self)
+    }
+
+    /// Takes every page of a mapping of explicit huge pages now. A cgroup's limit does not fail the
+    /// mapping, but answers the first touch with SIGBUS.
+    fn proves_huge_pages(&self, node: Option<u32>) -> bool {
+        !farside_verbs::fork_safety().is_ok_and(ForkSafety::refuses_huge_pages)
+            && node.is_none_or(|node| self.prefer(node).is_ok())
+            // SAFETY: the range is this mapping, and the advice changes no contents.
+            && unsafe { madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxPopulateWrite) }.is_ok()
+    }
+
+    /// Has pages come from this NUMA node while it has any, whoever touches them.
+    fn prefer(&self, node: u32) -> Result<()> {
+        const BITS: u32 = libc::c_ulong::BITS;
+        let mut mask: [libc::c_ulong; 1024 / BITS as usize] = [0; _];
+        let errno = mask.get_mut((node / BITS) as usize).map(|word| *word = 1 << (node % BITS));
+        let errno = errno.map_or(Some(libc::EINVAL), |()| {
+            let (start, mode, nodes) = (self.start.as_ptr(), libc::MPOL_PREFERRED, 1025_usize);
+            // SAFETY: the range is this mapping, and the kernel reads one bit fewer than `nodes`.
+            let returned = unsafe {
+                libc::syscall(
+                    libc::SYS_mbind,
+                    start,
+                    self.len,
+                    mode as usize,
+                    mask.as_ptr(),
+                    nodes,
+                    0_usize,
+                )
+            };
+            io::Error::last_os_error().raw_os_error().filter(|_| returned != 0)
+        });
+        let why = match errno {
+            None => return Ok(()),
+            Some(libc::ENOSYS) if node == 0 => return Ok(()),
+            Some(libc::EINVAL | libc::ENOSYS) => {
+                "it has no memory that this process may use (\"numactl -H\" lists the nodes)".into()
+            }
+            Some(errno) => {
+                format!(
+                    "{} (a container may need CAP_SYS_NICE)",
+                    io::Error::from_raw_os_error(errno)
+                )
+            }
+        };
+        let text = format!("cannot put memory on NUMA node {node}: {why}");
+        Err(Error::new(ErrorKind::InvalidInput, text))
     }
 
     #[inline(always)]

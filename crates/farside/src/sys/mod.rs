@@ -13,7 +13,7 @@ pub(crate) mod thread;
 
 pub(crate) use events::{EventFd, Interest, Poller, Timer, wait_readable, wait_ready};
 pub(crate) use fd::{Creator, Fd};
-pub(crate) use mapping::{HUGE_PAGE, Mapping};
+pub(crate) use mapping::{HUGE_PAGE, Mapping, Pages};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

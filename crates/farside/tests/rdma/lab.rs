@@ -7,7 +7,7 @@ use farside::{Access, ErrorKind};
 use crate::pair::*;
 use crate::workout;
 
-fn shell(command: &str) -> String {
+pub fn shell(command: &str) -> String {
     let output = Command::new("sh").args(["-ec", command]).output().unwrap();
     let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
     assert!(output.status.success(), "{command}: {text}");
@@ -17,17 +17,7 @@ fn shell(command: &str) -> String {
 /// Runs the calling test again under the usual locked-memory limit of 8 MiB, and returns true.
 /// In that process it returns false.
 fn rerun_with_8_mib() -> bool {
-    let is_first = std::env::var_os("FARSIDE_TEST_LIMITED").is_none();
-    if is_first {
-        let (program, test) = (std::env::current_exe().unwrap(), std::thread::current());
-        let limit =
-            "FARSIDE_TEST_LIMITED=1 prlimit --memlock=8388608 setpriv --bounding-set=-ipc_lock";
-        assert_has(
-            shell(&format!("{limit} {program:?} --ignored --exact {}", test.name().unwrap())),
-            &["1 passed"],
-        );
-    }
-    is_first
+    rerun_with("prlimit --memlock=8388608 setpriv --bounding-set=-ipc_lock")
 }
 
 #[test]

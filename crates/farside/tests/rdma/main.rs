@@ -1,7 +1,11 @@
 //! The verbs transport between two workers of one process: on each kind of device that
 //! `tools/stand-in` plays, and under the lab's limits.
 
+mod choice;
+#[path = "../../../../tools/stand-in/control.rs"]
+mod control;
 mod lab;
+mod pages;
 mod pair;
 mod stand_in;
 mod workout;

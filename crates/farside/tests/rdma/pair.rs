@@ -60,3 +60,18 @@ pub fn assert_has(text: impl ToString, parts: &[&str]) {
     let text = text.to_string();
     assert!(parts.iter().all(|part| text.contains(part)), "not all of {parts:?} are in: {text}");
 }
+
+pub fn is_rerun() -> bool {
+    std::env::var_os("FARSIDE_TEST_RERUN").is_some()
+}
+
+/// Runs the calling test again in a process of its own, after these variables and commands, and
+/// returns true. In that process it returns false.
+pub fn rerun_with(prefix: &str) -> bool {
+    if !is_rerun() {
+        let (program, test) = (std::env::current_exe().unwrap(), std::thread::current());
+        let command = format!("{prefix} {program:?} --ignored --exact {}", test.name().unwrap());
+        assert_has(crate::lab::shell(&format!("FARSIDE_TEST_RERUN=1 {command}")), &["1 passed"]);
+    }
+    !is_rerun()
+}

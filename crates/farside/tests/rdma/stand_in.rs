@@ -84,8 +84,8 @@ fn unknown_codes_leave_a_device_usable_and_show_in_errors() {
 fn reserved_numbers_are_used_where_demanded_or_the_setting_is_blamed() {
     let demanding = |device| context(&[("devices", device), ("rdma_cm_reserved_qpn", "yes")]);
     // The stand-in has 64 numbers, so these must be given back.
-    let (client, server) = (demanding("roce0"), demanding("roce0"));
-    (0..40).for_each(|_| drop(connect(&client, &server).unwrap()));
+    let server = demanding("roce0");
+    (0..40).for_each(|_| drop(connect(&demanding("roce0"), &server).unwrap()));
     let error = connect(&demanding("small0"), &context(&[("devices", "small0")])).err().unwrap();
     assert_has(error, &["FARSIDE_RDMA_CM_RESERVED_QPN=yes", "small0 cannot reserve"]);
 }

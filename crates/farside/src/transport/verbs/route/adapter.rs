@@ -1,20 +1,44 @@
 //! The RDMA devices that a context has opened.
 
 use std::fs;
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use farside_verbs::cm::{HandshakeNumber, HandshakeNumbers, Reservation};
 use farside_verbs::{self as verbs, Device, ProtectionDomain};
 
+use super::candidate::Offer;
 use super::events::Events;
+use super::history::History;
+use super::place::Place;
 use super::{QueueSizes, from_verbs, locked_memory_limit};
 use crate::config::ReservedQpn;
+use crate::sys::lock;
 use crate::transport::verbs::station::LOCKED_BYTES;
 use crate::{Config, Error, ErrorKind, Result, Transport};
 
+/// No event tells of a new device, or of a new MTU.
+const SURVEY_LASTS: Duration = Duration::from_secs(10);
+/// What keeps a device from opening, such as a lack of descriptors, may soon pass.
+const FAULTY_SURVEY_LASTS: Duration = Duration::from_secs(1);
+
 /// A context's devices. Each is opened when it is first wanted, and then stays open.
-#[derive(Debug, Default)]
-pub(crate) struct Adapters(Mutex<Vec<Arc<Adapter>>>);
+#[derive(Debug)]
+pub(crate) struct Adapters {
+    opened: Mutex<Vec<Arc<Adapter>>>,
+    latest: Mutex<Option<Latest>>,
+    pub(super) place: Place,
+}
+
+/// The latest survey, which serves until a port changes.
+#[derive(Debug)]
+struct Latest {
+    adapters: Vec<Arc<Adapter>>,
+    offer: Offer,
+    started: Instant,
+    lasts: Duration,
+}
 
 /// An open device.
 #[derive(Debug)]
@@ -29,21 +53,23 @@ pub(crate) struct Adapter {
     #[allow(dead_code)]
     pub(crate) has_windows: bool,
     pub(super) events: Events,
+    pub(super) history: History,
+    has_fallen_back: AtomicBool,
     numbers: OnceLock<HandshakeNumbers>,
 }
 
 /// The adapters that may be used, and what is wrong with the other devices.
 #[derive(Default)]
-pub(super) struct Survey {
-    pub(super) adapters: Vec<Arc<Adapter>>,
-    pub(super) faults: Vec<String>,
+struct Survey {
+    adapters: Vec<Arc<Adapter>>,
+    faults: Vec<String>,
     /// Whether a device that cannot be driven has an active port.
-    pub(super) idle_port: bool,
+    idle_port: bool,
 }
 
 impl Adapters {
     pub(crate) fn new() -> Self {
-        Self::default()
+        Self { opened: Mutex::default(), latest: Mutex::default(), place: Place::here() }
     }
 
     /// Refuses settings that name a device, port or interface which this host does not have.
@@ -71,7 +97,43 @@ impl Adapters {
         Ok(self.survey(config)?.adapters)
     }
 
-    pub(super) fn survey(&self, config: &Config) -> Result<Survey> {
+    /// The usable adapters, with every candidate that they have. `config` is the context's.
+    pub(super) fn offer(&self, config: &Config) -> Result<(Vec<Arc<Adapter>>, Offer)> {
+        let mut latest = lock(&self.latest);
+        // An adapter that no worker uses has nobody else to take its events.
+        lock(&self.opened).clone().iter().for_each(|adapter| _ = adapter.take_events());
+        let holds = |latest: &&Latest| {
+            latest.started.elapsed() < latest.lasts
+                && !latest.adapters.iter().any(|it| it.history.was_cleared_since(latest.started))
+        };
+        if let Some(latest) = latest.as_ref().filter(holds) {
+            return Ok((latest.adapters.clone(), latest.offer.clone()));
+        }
+        let started = Instant::now();
+        let Survey { adapters, faults, idle_port } = self.survey(config)?;
+        let mut offer = Offer::gather(&adapters, config);
+        let mut uplinks = Vec::new();
+        for adapter in &adapters {
+            let device = adapter.device.device();
+            let is_far = self.place.is_far(device, config);
+            // The root complex and its port.
+            let uplink = Vec::from_iter(device.pci_path().into_iter().take(2));
+            let earlier = uplinks.iter().filter(|&other| *other == uplink && !uplink.is_empty());
+            let behind_uplink = earlier.count().try_into().unwrap_or(u8::MAX);
+            let own =
+                offer.candidates.iter_mut().filter(|c| usize::from(c.adapter) == adapter.index);
+            own.for_each(|c| (c.is_far, c.behind_uplink) = (is_far, behind_uplink));
+            uplinks.push(uplink);
+        }
+        let is_sound = faults.is_empty() && !offer.candidates.is_empty();
+        let lasts = if is_sound { SURVEY_LASTS } else { FAULTY_SURVEY_LASTS };
+        offer.lacks.extend(faults);
+        offer.has_active_port |= idle_port;
+        *latest = Some(Latest { adapters: adapters.clone(), offer: offer.clone(), started, lasts });
+        Ok((adapters, offer))
+    }
+
+    fn survey(&self, config: &Config) -> Result<Survey> {
         let all = verbs::devices();
         let mut chosen: Vec<&Device> = Vec::new();
         for wanted in &config.devices {
@@ -103,7 +165,7 @@ impl Adapters {
 
     fn open(&self, wanted: &Device) -> Result<Arc<Adapter>> {
         wanted.check_supported().map_err(from_verbs)?;
-        let mut opened = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut opened = lock(&self.opened);
         // A device that was removed and came back has the same name, but the old handle is dead.
         let alive = |a: &&Arc<Adapter>| {
             a.name == wanted.name() && a.device.port(1).is_ok() && a.check_health().is_ok()
@@ -121,6 +183,8 @@ impl Adapters {
             has_windows: device.attributes().has_windows(),
             has_atomics: device.attributes().has_atomics(),
             device,
+            history: History::default(),
+            has_fallen_back: false.into(),
             numbers: OnceLock::new(),
         });
         adapter.check_fit()?;
@@ -151,6 +215,11 @@ impl Adapter {
             );
         }
         Ok(())
+    }
+
+    /// True at the first call, so that a fabric without RDMA-CM is worth one warning.
+    pub(super) fn is_first_fallback(&self) -> bool {
+        !self.has_fallen_back.swap(true, Relaxed)
     }
 
     /// A queue pair number for one RDMA-CM handshake.

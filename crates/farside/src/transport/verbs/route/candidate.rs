@@ -1,5 +1,6 @@
 //! The addresses that one side could send from, and the offer that lists them to the other.
 
+use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::{fmt, fs};
@@ -32,22 +33,28 @@ pub(super) struct Candidate {
     pub(super) carries_tcp: bool,
     /// False if `FARSIDE_GID_INDEX` names another. It is then offered only as advice.
     pub(super) allowed: bool,
+    /// Whether `FARSIDE_DEVICES` names it.
+    pub(super) is_named: bool,
+    /// Whether it is on another NUMA node than its context.
+    pub(super) is_far: bool,
+    /// How many earlier adapters share its PCIe link to the CPU.
+    pub(super) behind_uplink: u8,
 }
 
 /// What the settings want on every packet.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Marks {
     pub(super) traffic_class: Option<u8>,
     service_level: Option<u8>,
     pkey: Option<u16>,
 }
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Offer {
-    /// The likeliest first.
     pub(super) candidates: Vec<Candidate>,
     pub(super) marks: Marks,
     pub(super) queue_pairs: u8,
+    pub(super) rails: Option<u8>,
     /// Why devices and ports gave no candidate.
     pub(super) lacks: Vec<String>,
     pub(super) has_active_port: bool,
@@ -55,8 +62,9 @@ pub(super) struct Offer {
 
 impl Offer {
     /// Reads the ports and GID tables afresh, since they follow the host's addresses.
-    pub(super) fn gather(adapters: &[Arc<Adapter>], config: &Config, tcp: Option<IpAddr>) -> Self {
-        let mut offer = Self { queue_pairs: config.queue_pairs, ..Self::default() };
+    pub(super) fn gather(adapters: &[Arc<Adapter>], config: &Config) -> Self {
+        let mut offer =
+            Self { queue_pairs: config.queue_pairs, rails: config.rails, ..Self::default() };
         offer.marks.traffic_class = config.traffic_class;
         offer.marks.service_level = config.service_level;
         offer.marks.pkey = config.pkey;
@@ -71,15 +79,23 @@ impl Offer {
                 }
             }
         }
-        for candidate in &mut offer.candidates {
+        offer
+    }
+
+    /// Keeps as many candidates as fit a message, the likeliest first, for a connection whose TCP
+    /// socket has the address `tcp`. Every port gets one in before any gets another of its class.
+    pub(super) fn shortlist(&mut self, tcp: Option<IpAddr>) {
+        for candidate in &mut self.candidates {
             candidate.carries_tcp = tcp.is_some() && candidate.ip.map(|ip| ip.0) == tcp;
         }
-        offer.candidates.sort_by_key(|c| {
-            let class = (c.is_link_local(), c.kind == GidType::ROCE_V1);
-            (!c.allowed, class, c.preference, !c.carries_tcp)
-        });
-        offer.candidates.truncate(MOST_CANDIDATES);
-        offer
+        self.candidates.sort_by_key(|c| (c.preference, !c.carries_tcp));
+        let mut seen = HashMap::new();
+        let mut all = Vec::from_iter(self.candidates.drain(..).map(|c| {
+            let class = (!c.allowed, c.is_link_local(), c.kind == GidType::ROCE_V1);
+            ((class, *seen.entry((class, c.port())).and_modify(|n| *n += 1).or_insert(0)), c)
+        }));
+        all.sort_by_key(|&(order, _)| order);
+        self.candidates.extend(all.into_iter().take(MOST_CANDIDATES).map(|(_, c)| c));
     }
 
     fn add_port(
@@ -149,18 +165,24 @@ impl Offer {
                 preference: preference.try_into().unwrap_or(u8::MAX),
                 carries_tcp: false,
                 allowed: config.gid_index.is_none_or(|wanted| wanted == index),
+                is_named: place.is_some(),
+                is_far: false,
+                behind_uplink: 0,
             });
         }
         Ok(())
     }
 
     pub(super) fn encode(&self) -> Vec<u8> {
-        let mut out = vec![self.has_active_port.into(), self.queue_pairs];
+        let mut out = vec![self.has_active_port.into(), self.queue_pairs, self.rails.unwrap_or(0)];
         put_option(&mut out, self.marks.traffic_class.map(|class| [class]));
         put_option(&mut out, self.marks.service_level.map(|level| [level]));
         put_option(&mut out, self.marks.pkey.map(u16::to_le_bytes));
         put_text(&mut out, &self.lacks.join("; "), 600);
         for c in &self.candidates {
+            let flags = [c.has_atomics, c.carries_tcp, c.allowed, c.is_named, c.is_far];
+            let flags = flags.into_iter().rfold(0, |bits, flag| bits << 1 | u8::from(flag));
+            out.extend([c.preference, c.behind_uplink, flags]);
             out.extend(c.adapter.to_le_bytes());
             put_text(&mut out, &c.device, 24);
             out.extend(c.address.to_bytes());
@@ -169,12 +191,6 @@ impl Offer {
             out.push(c.ip.map_or(0, |ip| ip.1));
             out.extend(c.max_message.to_le_bytes());
             out.extend(c.gbps.to_le_bytes());
-            out.extend([
-                c.has_atomics.into(),
-                c.preference,
-                c.carries_tcp.into(),
-                c.allowed.into(),
-            ]);
         }
         out
     }
@@ -183,6 +199,7 @@ impl Offer {
         let mut from = Reader(bytes);
         let has_active_port = from.flag()?;
         let queue_pairs = from.byte().filter(|&count| count <= 8)?;
+        let rails = Some(from.byte()?).filter(|&most| most > 0);
         let marks = Marks {
             traffic_class: from.option()?.map(u8::from_le_bytes),
             service_level: from.option()?.map(u8::from_le_bytes),
@@ -191,6 +208,9 @@ impl Offer {
         let lacks = Vec::from_iter(Some(from.text()?).filter(|text| !text.is_empty()));
         let mut candidates = Vec::new();
         while !from.0.is_empty() && candidates.len() < MOST_CANDIDATES {
+            let [preference, behind_uplink, flags] = from.take()?;
+            let [has_atomics, carries_tcp, allowed, is_named, is_far] =
+                std::array::from_fn(|bit| flags >> bit & 1 != 0);
             candidates.push(Candidate {
                 adapter: u16::from_le_bytes(from.take()?),
                 device: from.text()?,
@@ -200,13 +220,16 @@ impl Offer {
                 // The data path divides by this.
                 max_message: Some(u32::from_le_bytes(from.take()?)).filter(|&most| most > 0)?,
                 gbps: u16::from_le_bytes(from.take()?),
-                has_atomics: from.flag()?,
-                preference: from.byte()?,
-                carries_tcp: from.flag()?,
-                allowed: from.flag()?,
+                has_atomics,
+                preference,
+                carries_tcp,
+                allowed,
+                is_named,
+                is_far,
+                behind_uplink,
             });
         }
-        Some(Self { candidates, marks, queue_pairs, lacks, has_active_port })
+        Some(Self { candidates, marks, queue_pairs, rails, lacks, has_active_port })
     }
 }
 
@@ -217,6 +240,21 @@ impl Marks {
             traffic_class: self.traffic_class.or(peer.traffic_class),
             service_level: self.service_level.or(peer.service_level),
             pkey: self.pkey.or(peer.pkey),
+        }
+    }
+
+    /// What these marks leave to the fabric on a port, and the settings that would fix it.
+    pub(super) fn left_to_fabric(self, end: &Candidate) -> Option<(&'static str, &'static str)> {
+        match (end.is_infiniband(), self.service_level, self.pkey) {
+            (true, None, None) => {
+                Some(("service level and partition", "FARSIDE_SERVICE_LEVEL and FARSIDE_PKEY"))
+            }
+            (true, None, _) => Some(("service level", "FARSIDE_SERVICE_LEVEL")),
+            (true, _, None) => Some(("partition", "FARSIDE_PKEY")),
+            (false, ..) if self.traffic_class.is_none() => {
+                Some(("traffic class", "FARSIDE_TRAFFIC_CLASS"))
+            }
+            _ => None,
         }
     }
 
@@ -235,6 +273,11 @@ impl Marks {
 }
 
 impl Candidate {
+    /// The adapter and the port's number.
+    pub(super) fn port(&self) -> (u16, u8) {
+        (self.adapter, self.address.port)
+    }
+
     pub(super) fn is_infiniband(&self) -> bool {
         self.kind == GidType::INFINIBAND
     }

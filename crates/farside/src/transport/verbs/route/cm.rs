@@ -5,91 +5,149 @@
 //! kept a descriptor and a QP number here would only limit how many there can be.
 
 use std::net::{IpAddr, SocketAddr};
-use std::time::Instant;
 
 use farside_verbs::cm::{Connection, Event, HandshakeNumber, Listener, Options};
 use farside_verbs::{self as verbs, Path};
 
-use super::conversation::{Reader, Setback, Step, Talk, agree, confirm, malformed, random};
-use super::negotiate::Attempt;
+use super::attempt::{Attempt, Progress, Round};
+use super::conversation::{Reader, Setback, Step, Talk, malformed, random};
+use crate::config::ReservedQpn;
+use crate::error::Result;
 
 /// Known only to the two ends of the authenticated socket, and good for one request.
 type Token = [u8; 16];
 
-pub(super) fn find_path(talk: &mut dyn Talk, attempt: &Attempt, is_client: bool) -> Step<Path> {
-    let established = if is_client { connect(talk, attempt)? } else { accept(talk, attempt)? };
-    // Each side holds its connection until the other has seen it established too.
-    let checked = established.and_then(|c| Ok((checked_path(&c, attempt)?, c)));
-    Ok(confirm(talk, checked)?.0)
+/// Why RDMA-CM gave no path.
+pub(super) enum Miss {
+    /// It is off, or a side lacks what it needs.
+    NotTried(String),
+    /// Nothing answered for the peer's address. Only the client can tell this from `Failed`.
+    Unresolved(String),
+    Failed(String),
 }
 
-/// The outer result is one that both sides know of, and the inner one is only this side's.
-fn connect(talk: &mut dyn Talk, attempt: &Attempt) -> Step<Step<Connection>> {
-    let prepared = prepare(attempt).map(|prepared| (prepared, Vec::new()));
-    let ((number, [local, remote]), invitation) = agree(talk, prepared)?;
-    let mut from = Reader(&invitation);
-    let (port, token): (_, Token) = from.take().zip(from.take()).ok_or_else(malformed)?;
-
-    let mut options = Options::default();
-    options.source = Some(local);
-    options.resolve_timeout = attempt.config.rdma_cm_timeout.min(attempt.time_left() / 6);
-    options.connect_timeout = attempt.patience / 2;
-    options.traffic_class = attempt.marks.traffic_class;
-    let resolved = Connection::resolve((remote, u16::from_le_bytes(port)).into(), &options);
-    let started = resolved.and_then(|mut c| c.start_connect(number, &token).map(|()| c));
-    let connection = confirm(talk, started.map_err(Setback::from))?;
-    Ok(establish(connection, Instant::now() + attempt.patience / 2))
+/// One side's part in one RDMA-CM handshake.
+struct Handshake {
+    /// Until it is given to the connection.
+    number: Option<HandshakeNumber>,
+    token: Token,
+    /// Only the server has one.
+    listener: Option<Listener>,
+    connection: Option<Connection>,
 }
 
-fn accept(talk: &mut dyn Talk, attempt: &Attempt) -> Step<Step<Connection>> {
-    let invite = |(number, [local, _]): (HandshakeNumber, [IpAddr; 2])| {
-        let (listener, token): (_, Token) = (Listener::bind(SocketAddr::new(local, 0))?, random()?);
-        let invitation = [&listener.local_address().port().to_le_bytes()[..], &token].concat();
-        Ok(((number, listener, token), invitation))
-    };
-    let ((number, mut listener, token), _) = agree(talk, prepare(attempt).and_then(invite))?;
-    confirm(talk, Ok(()))?;
-
-    let deadline = Instant::now() + attempt.patience / 2;
-    let answer = || loop {
-        // Anyone on the fabric can send a request. Dropping it rejects it.
-        let request = listener.wait(deadline.saturating_duration_since(Instant::now()))?;
-        if request.private_data().starts_with(&token) {
-            return establish(request.start_accept(number, &[])?, deadline);
-        } else if Instant::now() > deadline {
-            return Err(unanswered());
+pub(super) fn find_paths(talk: &mut dyn Talk, round: &Round) -> Result<Vec<Result<Path, Miss>>> {
+    let all = round.attempts.iter().map(|_| Ok(())).collect();
+    let invited = round.step(talk, all, |attempt, ()| Handshake::prepare(round, attempt))?;
+    // A short connect timeout has to leave time for the proofs, and for the next transport.
+    let limit = round.config.rdma_cm_timeout.min(round.time_left() / 4);
+    let started = round.step(talk, invited, |attempt, (mut handshake, invitation)| {
+        if round.is_client {
+            handshake.start(round, attempt, &invitation)?;
         }
-    };
-    Ok(answer())
-}
-
-fn prepare(attempt: &Attempt) -> Step<(HandshakeNumber, [IpAddr; 2])> {
-    let (config, ends) = (attempt.config, attempt.ends);
-    if !config.rdma_cm {
-        return Err(Setback::Failed("FARSIDE_RDMA_CM is off".into()));
-    }
-    let number = attempt.adapter.handshake_number(config).map_err(|error| {
-        let demanded = config.rdma_cm_reserved_qpn == crate::config::ReservedQpn::Yes;
-        match error.kind() {
-            verbs::ErrorKind::Unsupported if demanded => {
-                Setback::Fatal(config.refuse("rdma_cm_reserved_qpn", error))
-            }
-            _ => error.into(),
-        }
+        Ok((handshake, Vec::new()))
     })?;
-    match ends.map(|end| end.ip.filter(|_| !end.is_link_local())) {
-        [Some((local, _)), Some((remote, _))] => Ok((number, [local, remote])),
-        _ => Err(Setback::Failed("a port has no routable IP address".into())),
+    let mut misses: Vec<fn(String) -> Miss> =
+        started.iter().map(|it| if it.is_ok() { Miss::Failed } else { Miss::NotTried }).collect();
+
+    let started = started.into_iter().map(|it| it.map(|(handshake, _)| handshake)).collect();
+    let ended = round.wait(talk, started, limit, Handshake::poll)?;
+    for (miss, ended) in misses.iter_mut().zip(&ended) {
+        if round.is_client && ended.as_ref().is_ok_and(|it| it.0.number.is_some()) {
+            *miss = Miss::Unresolved;
+        }
+    }
+    // Each side holds its connection until the other has seen it established too.
+    let found = round.step(talk, ended, |attempt, (handshake, is_established)| match &handshake
+        .connection
+    {
+        Some(connection) if is_established => {
+            Ok(((checked_path(connection, attempt)?, handshake), Vec::new()))
+        }
+        _ if round.is_client && handshake.number.is_some() => {
+            Err(Setback::Failed("RDMA-CM could not resolve the peer's address in time".into()))
+        }
+        _ => Err(unanswered()),
+    })?;
+    let found = found.into_iter().zip(misses);
+    Ok(found.map(|(it, miss)| it.map(|((path, _), _)| path).map_err(miss)).collect())
+}
+
+impl Handshake {
+    /// The server's comes with its invitation.
+    fn prepare(round: &Round, attempt: &Attempt) -> Step<(Self, Vec<u8>)> {
+        let config = round.config;
+        if !config.rdma_cm {
+            return Err(Setback::Failed("FARSIDE_RDMA_CM is off".into()));
+        }
+        let number = attempt.adapter.handshake_number(config).map_err(|error| {
+            let demanded = config.rdma_cm_reserved_qpn == ReservedQpn::Yes;
+            match error.kind() {
+                verbs::ErrorKind::Unsupported if demanded => {
+                    Setback::Fatal(config.refuse("rdma_cm_reserved_qpn", error))
+                }
+                _ => error.into(),
+            }
+        })?;
+        let [local, _] = addresses(attempt)?;
+        let (token, mut listener, mut invitation) = (random()?, None, Vec::new());
+        if !round.is_client {
+            let listener = listener.insert(Listener::bind(SocketAddr::new(local, 0))?);
+            invitation = [&listener.local_address().port().to_le_bytes()[..], &token].concat();
+        }
+        Ok((Self { number: Some(number), token, listener, connection: None }, invitation))
+    }
+
+    fn start(&mut self, round: &Round, attempt: &Attempt, invitation: &[u8]) -> Step<()> {
+        let mut from = Reader(invitation);
+        let (port, token) = from.take().zip(from.take()).ok_or_else(malformed)?;
+        let [local, remote] = addresses(attempt)?;
+        let mut options = Options::default();
+        options.source = Some(local);
+        options.resolve_timeout = round.config.rdma_cm_timeout;
+        options.traffic_class = round.marks.traffic_class;
+        self.connection =
+            Some(Connection::start((remote, u16::from_le_bytes(port)).into(), &options)?);
+        self.token = token;
+        Ok(())
+    }
+
+    fn poll(&mut self) -> Step<Progress> {
+        // Anyone on the fabric can send a request. Dropping it rejects it.
+        if let Some(listener) = &mut self.listener
+            && let Some(request) = listener.poll()?
+            && request.private_data().starts_with(&self.token)
+            && let Some(number) = self.number.take()
+        {
+            self.connection = Some(request.start_accept(number, &[])?);
+        }
+        let Some(connection) = &mut self.connection else { return Ok(Progress::Nothing) };
+        loop {
+            match connection.poll() {
+                Ok(Some(Event::Resolved)) => {
+                    if let Some(number) = self.number.take() {
+                        connection.start_connect(number, &self.token)?;
+                    }
+                }
+                Ok(Some(Event::Established)) => return Ok(Progress::Finished),
+                Ok(Some(Event::Disconnected)) => return Err(unanswered()),
+                Ok(Some(_)) => {}
+                Ok(None) if self.listener.is_some() => return Ok(Progress::Some),
+                Ok(None) => return Ok(Progress::Nothing),
+                Err(error) if self.number.is_some() => {
+                    tracing::debug!("{error}");
+                    return Ok(Progress::GaveUp);
+                }
+                Err(error) => return Err(error.into()),
+            }
+        }
     }
 }
 
-fn establish(mut connection: Connection, deadline: Instant) -> Step<Connection> {
-    loop {
-        match connection.wait(deadline.saturating_duration_since(Instant::now()))? {
-            Some(Event::Established) => return Ok(connection),
-            None | Some(Event::Disconnected) => return Err(unanswered()),
-            Some(_) => {}
-        }
+fn addresses(attempt: &Attempt) -> Step<[IpAddr; 2]> {
+    match attempt.ends.map(|end| end.ip.filter(|_| !end.is_link_local())) {
+        [Some((local, _)), Some((remote, _))] => Ok([local, remote]),
+        _ => Err(Setback::Failed("a port has no routable IP address".into())),
     }
 }
 

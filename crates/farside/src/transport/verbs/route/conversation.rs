@@ -14,6 +14,8 @@ const DONE: u8 = 0;
 const FAILED: u8 = 1;
 const FATAL: u8 = 2;
 const LONGEST_REASON: usize = 1024;
+/// So that the reasons of a whole round fit one message.
+const LONGEST_REASON_OF_MANY: usize = 500;
 
 /// Why a step did not succeed.
 #[derive(Debug)]
@@ -25,6 +27,9 @@ pub(super) enum Setback {
 }
 
 pub(super) type Step<T> = Result<T, Setback>;
+
+/// One entry for each attempt of a round. Both sides know which have failed.
+pub(super) type Batch<T> = Vec<Result<T, String>>;
 
 impl From<Error> for Setback {
     fn from(error: Error) -> Self {
@@ -64,6 +69,48 @@ pub(super) fn agree<T>(talk: &mut dyn Talk, outcome: Step<(T, Vec<u8>)>) -> Step
         }
         _ => Err(malformed().into()),
     }
+}
+
+/// Does what [`agree`] does for each attempt that had not failed before, in one message.
+pub(super) fn agree_each<T>(
+    talk: &mut dyn Talk,
+    outcomes: Batch<Step<(T, Vec<u8>)>>,
+) -> Result<Batch<(T, Vec<u8>)>> {
+    if outcomes.iter().all(Result::is_err) {
+        return Ok(outcomes.into_iter().filter_map(Result::err).map(Err).collect());
+    }
+    let mut message = Ok(Vec::new());
+    for outcome in outcomes.iter().flatten() {
+        match (outcome, &mut message) {
+            (Err(Setback::Fatal(error)), _) => message = Err(Setback::Fatal(error.clone())),
+            (Ok((_, bytes)), Ok(out)) => out.extend([DONE, bytes.len() as u8].iter().chain(bytes)),
+            (Err(Setback::Failed(why)), Ok(out)) => {
+                out.push(FAILED);
+                put_text(out, why, LONGEST_REASON_OF_MANY);
+            }
+            (_, Err(_)) => {}
+        }
+    }
+    let answer = match agree(talk, message.map(|message| ((), message))) {
+        Ok(((), answer)) => answer,
+        Err(Setback::Fatal(error)) => return Err(error),
+        Err(Setback::Failed(_)) => return Err(malformed()),
+    };
+    let mut from = Reader(&answer);
+    let mut hear = || match from.byte()? {
+        DONE => from.byte().and_then(|len| from.0.split_off(..usize::from(len))).map(Ok),
+        FAILED => from.text().map(|why| Err(format!("at the peer, {why}"))),
+        _ => None,
+    };
+    let join = |outcome| match outcome {
+        Err(earlier) => Ok(Err(earlier)),
+        Ok(here) => match (here, hear().ok_or_else(malformed)?) {
+            (Ok((value, _)), there) => Ok(there.map(|bytes| (value, bytes.to_vec()))),
+            (Err(Setback::Failed(why)), _) => Ok(Err(why)),
+            (Err(Setback::Fatal(error)), _) => Err(error),
+        },
+    };
+    outcomes.into_iter().map(join).collect()
 }
 
 /// Ends a step that has nothing to tell but its success.

@@ -128,6 +128,7 @@ impl Adapter {
     }
 
     fn note_change(&self, event: AsyncEvent) {
+        self.history.clear();
         self.events.changes.ring();
         tracing::debug!("{}: {event}", self.name);
     }
@@ -135,6 +136,7 @@ impl Adapter {
     fn fail(&self, error: Error) {
         tracing::warn!("{error}");
         _ = self.events.failure.set(error);
+        self.history.clear();
         self.events.changes.ring();
     }
 }

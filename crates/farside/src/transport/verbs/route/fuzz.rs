@@ -1,9 +1,10 @@
 //! The fuzz target for what a verbs peer says on its TCP socket.
 
+use std::collections::HashSet;
 use std::io::Write;
 use std::os::unix::net::UnixStream;
 
-use super::conversation::{Setback, Talk, agree};
+use super::conversation::{Setback, Talk, agree, agree_each};
 use super::{Offer, rank};
 use crate::Result;
 use crate::harness::assert_fit_for_a_terminal;
@@ -32,6 +33,12 @@ fn assert_is_plain(text: &str) {
 }
 
 fn opening(mut said: &[u8]) {
+    match agree_each(&mut said, (0..3).map(|_| Ok(Ok(((), Vec::new())))).collect()) {
+        Ok(batch) => {
+            batch.iter().filter_map(|it| it.as_ref().err()).for_each(|why| assert_is_plain(why))
+        }
+        Err(error) => assert_fit_for_a_terminal(&error),
+    }
     let offer = match agree(&mut said, Ok(((), Vec::new()))) {
         Ok(((), bytes)) => Offer::decode(&bytes),
         Err(Setback::Failed(why)) => return assert_is_plain(&why),
@@ -44,7 +51,14 @@ fn opening(mut said: &[u8]) {
         assert!(candidate.max_message > 0);
     }
     let (clients, servers) = candidates.split_at(candidates.len() / 2);
-    for [client, server] in rank::pairs(clients, servers, Some) {
+    let ranked = rank::pairs(clients, servers, Some);
+    let wishes = rank::Wishes { most: rank::MOST_RAILS, only_useful: true, turn: said.len() };
+    let rails = rank::choose(&ranked, wishes, |_| None);
+    for (side, ends) in [clients, servers].into_iter().enumerate() {
+        let ports = HashSet::<_>::from_iter(rails.iter().map(|it| ends[it.pair[side]].port()));
+        assert_eq!(ports.len(), rails.len());
+    }
+    for [client, server] in ranked.into_iter().map(|it| it.pair) {
         assert_eq!(clients[client].kind, servers[server].kind);
         _ = farside_verbs::Path::between(&clients[client].address, &servers[server].address);
     }

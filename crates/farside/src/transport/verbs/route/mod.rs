@@ -1,17 +1,20 @@
-//! Finds a verbs route to a peer, and proves it.
+//! Finds the verbs routes to a peer, and proves them. Each becomes a rail.
 //!
 //! Both sides list the addresses that their ports could send from. The client ranks the pairs, and
-//! the two try them in that order: RDMA-CM supplies the path if it can, and a transfer on temporary
+//! the two try them in rounds: RDMA-CM supplies each path if it can, and a transfer on temporary
 //! queue pairs decides. All of this blocks, and runs on a handshake thread.
 
 mod adapter;
+mod attempt;
 mod candidate;
 mod cm;
 mod conversation;
 mod events;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod history;
 mod negotiate;
+mod place;
 mod proof;
 mod rank;
 mod sizes;
@@ -97,7 +100,8 @@ impl Route {
 
     /// A route from an adapter to itself. It is not proved, because it never leaves the adapter.
     pub(crate) fn loopback(adapter: &Arc<Adapter>, config: &Config) -> Result<Self> {
-        let offer = Offer::gather(std::slice::from_ref(adapter), config, None);
+        let mut offer = Offer::gather(std::slice::from_ref(adapter), config);
+        offer.shortlist(None);
         let unusable = |why: &str| {
             let text = format!("cannot connect {} to itself: {why}", adapter.name);
             Error::new(ErrorKind::Unreachable, text)

@@ -1,37 +1,29 @@
-//! The course of a negotiation: offers, attempts, and a verdict that both sides share.
+//! The course of a negotiation: offers, rounds of attempts, and a verdict that both sides share.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use farside_verbs as verbs;
-
-use super::candidate::{Candidate, Marks, Offer};
+use super::attempt::{Attempt, Round};
+use super::candidate::{Candidate, Offer};
 use super::conversation::{Setback, Step, Talk, agree, confirm, malformed};
-use super::rank::{self, Pair};
-use super::{Adapter, Adapters, Route, Unusable, cm, proof};
-use crate::{Config, Result};
+use super::history::Verdict;
+use super::rank::{self, MOST_RAILS, Pair, Ranked, Wishes};
+use super::{Adapter, Adapters, Route, Unusable, proof};
+use crate::config::Config;
+use crate::error::Result;
 
-/// How long test messages may take.
-const PATIENCE: Duration = Duration::from_millis(1500);
-/// After two attempts, no further one starts later than this.
+/// After two rounds, no further one starts later than this.
 const SEARCH_TIME: Duration = Duration::from_secs(4);
-const MOST_ATTEMPTS: usize = 8;
+const MOST_ROUNDS: usize = 8;
+/// How many more may look for further rails once one is proven.
+const ROUNDS_AFTER_A_RAIL: usize = 2;
 
-/// The client's orders. Each is followed by a pair, which after `STOP` is advice and optional.
+/// The client's orders, each with a list of pairs: to try them, to use them as the rails, or to give
+/// up. After `STOP` there is at most one, as advice.
 const TRY: u8 = 0;
-const STOP: u8 = 1;
-
-/// One pair of candidates under test.
-pub(super) struct Attempt<'a> {
-    pub(super) config: &'a Config,
-    pub(super) adapter: &'a Arc<Adapter>,
-    /// This side's, then the peer's.
-    pub(super) ends: [&'a Candidate; 2],
-    pub(super) marks: Marks,
-    pub(super) patience: Duration,
-    deadline: Instant,
-}
+const USE: u8 = 1;
+const STOP: u8 = 2;
 
 struct Negotiation<'a> {
     config: &'a Config,
@@ -40,10 +32,19 @@ struct Negotiation<'a> {
     mine: Offer,
     theirs: Offer,
     deadline: Instant,
+    /// In the order in which they were tried.
+    tried: Vec<Tried>,
+    asks_cm: bool,
 }
 
-/// Both sides call this at the same point of the handshake, and reach the same verdict. The outer
-/// error means that the conversation broke, or that a setting of either side is wrong.
+struct Tried {
+    pair: Pair,
+    tier: u8,
+    verdict: Verdict,
+}
+
+/// Both sides call this at the same point of the handshake, and get the same rails in the same order,
+/// best first. The outer error means that the conversation broke, or that a setting of either side is wrong.
 pub(crate) fn negotiate(
     adapters: &Adapters,
     config: &Config,
@@ -60,12 +61,31 @@ pub(crate) fn negotiate(
         let bytes = mine.encode();
         ((adapters, mine), bytes)
     });
-    let outcome = agree(talk, encoded).and_then(|((adapters, mine), theirs)| {
+    let outcome = agree(talk, encoded).and_then(|((usable, mine), theirs)| {
         let theirs = Offer::decode(&theirs).ok_or_else(malformed)?;
-        Negotiation { config, adapters, is_client, mine, theirs, deadline }.run(talk)
+        for (offer, place) in [(&mine, ""), (&theirs, "at the peer, ")] {
+            if offer.candidates.is_empty() {
+                return Err(Setback::Failed(format!("{place}{}", offer.lacks.join("; "))));
+            }
+        }
+        let (tried, asks_cm) = (Vec::new(), true);
+        let mut negotiation = Negotiation {
+            config,
+            adapters: usable,
+            is_client,
+            mine,
+            theirs,
+            deadline,
+            tried,
+            asks_cm,
+        };
+        match is_client {
+            true => negotiation.lead(talk, adapters),
+            false => negotiation.follow(talk),
+        }
     });
     match outcome {
-        Ok(route) => Ok(Ok(vec![route])),
+        Ok(routes) => Ok(Ok(routes)),
         Err(Setback::Failed(reason)) => Ok(Err(Unusable { reason, had_active_port })),
         Err(Setback::Fatal(error)) => Err(error),
     }
@@ -77,10 +97,7 @@ fn offer(
     is_client: bool,
     local: SocketAddr,
 ) -> Step<(Vec<Arc<Adapter>>, Offer)> {
-    let survey = adapters.survey(config)?;
-    let mut offer = Offer::gather(&survey.adapters, config, Some(local.ip().to_canonical()));
-    offer.lacks.extend(survey.faults);
-    offer.has_active_port |= survey.idle_port;
+    let (usable, mut offer) = adapters.offer(config)?;
     if let Some(source) = config.rdma_cm_source_address
         && is_client
         && config.rdma_cm
@@ -96,63 +113,77 @@ fn offer(
             return Err(config.refuse("rdma_cm_source_address", why).into());
         }
     }
-    Ok((survey.adapters, offer))
+    offer.shortlist(Some(local.ip().to_canonical()));
+    Ok((usable, offer))
 }
 
 impl Negotiation<'_> {
-    fn run(&self, talk: &mut dyn Talk) -> Step<Route> {
-        for (offer, place) in [(&self.mine, ""), (&self.theirs, "at the peer, ")] {
-            if offer.candidates.is_empty() {
-                return Err(Setback::Failed(format!("{place}{}", offer.lacks.join("; "))));
-            }
-        }
-        let ranked = match self.is_client {
-            true => rank::pairs(&self.mine.candidates, &self.theirs.candidates, rank::source_for),
-            false => Vec::new(),
+    /// The client's part, which is to choose.
+    fn lead(&mut self, talk: &mut dyn Talk, adapters: &Adapters) -> Step<Vec<Route>> {
+        let ranked = rank::pairs(&self.mine.candidates, &self.theirs.candidates, rank::source_for);
+        let limits = [self.mine.rails, self.theirs.rails];
+        let wishes = Wishes {
+            most: limits.into_iter().flatten().map(usize::from).fold(MOST_RAILS, usize::min),
+            only_useful: limits.contains(&None),
+            turn: adapters.place.next_turn(&self.mine.candidates),
         };
-        let is_allowed = |pair: &Pair| self.ends(*pair).is_ok_and(|e| e[0].allowed && e[1].allowed);
-        let mut untried = ranked.iter().copied().filter(is_allowed);
-        let started = Instant::now();
-        let mut failures = Vec::new();
-        loop {
-            let in_time = failures.len() < 2 || started.elapsed() < SEARCH_TIME;
-            let next = untried.next().filter(|_| in_time && failures.len() < MOST_ATTEMPTS);
-            let (order, pair) = match next {
-                Some(pair) => (TRY, Some(pair)),
-                None => (STOP, ranked.first().copied()),
+        let (started, mut last_round) = (Instant::now(), MOST_ROUNDS);
+        for round in 0.. {
+            let in_time = round < 2 || started.elapsed() < SEARCH_TIME;
+            let untried = |wishes| {
+                let rails = rank::choose(&ranked, wishes, |pair| self.works(pair));
+                Vec::from_iter(rails.into_iter().filter(|it| self.works(it.pair).is_none()))
             };
-            match self.order(talk, order, pair)? {
-                (TRY, Some(pair)) if is_allowed(&pair) && failures.len() < MOST_ATTEMPTS => {
-                    let ends @ [local, remote] = self.ends(pair)?;
-                    match self.attempt(talk, ends) {
-                        Err(Setback::Failed(why)) => {
-                            tracing::debug!("no route from {local} to {remote}: {why}");
-                            failures.push(format!("from {local} to {remote}: {why}"));
-                        }
-                        outcome => return outcome,
-                    }
-                }
-                (STOP, best) => return self.give_up(talk, &failures, best),
-                _ => return Err(malformed().into()),
+            if untried(wishes).is_empty() || round >= last_round || !in_time {
+                break;
+            }
+            // Spares are tried too. They cost no time, and their success cuts short a hopeless wait.
+            let pairs = untried(Wishes { most: MOST_RAILS, ..wishes });
+            self.order(talk, TRY, &pairs)?;
+            self.run_round(talk, pairs.iter().map(|it| (it.pair, it.tier)).collect())?;
+            if self.proven_tier().is_some() {
+                last_round = last_round.min(round + 1 + ROUNDS_AFTER_A_RAIL);
             }
         }
+        let rails = rank::choose(&ranked, wishes, |pair| self.works(pair).or(Some(false)));
+        if rails.is_empty() {
+            self.order(talk, STOP, &ranked[..ranked.len().min(1)])?;
+            return self.give_up(talk, ranked.first().map(|best| best.pair));
+        }
+        self.order(talk, USE, &rails)?;
+        self.routes(rails.iter().map(|it| it.pair))
     }
 
-    /// The client's order, as both sides then know it.
-    fn order(
-        &self,
-        talk: &mut dyn Talk,
-        order: u8,
-        pair: Option<Pair>,
-    ) -> Step<(u8, Option<Pair>)> {
-        let mut words = vec![order];
-        words.extend(pair.into_iter().flatten().map(|place| place as u8));
-        match agree(talk, Ok(((), words)))?.1[..] {
-            _ if self.is_client => Ok((order, pair)),
-            [order] => Ok((order, None)),
-            [order, client, server] => Ok((order, Some([client.into(), server.into()]))),
-            _ => Err(malformed().into()),
+    fn order(&self, talk: &mut dyn Talk, order: u8, pairs: &[Ranked]) -> Step<()> {
+        let pairs = pairs.iter().flat_map(|it| [it.pair[0] as u8, it.pair[1] as u8, it.tier]);
+        agree(talk, Ok(((), [order].into_iter().chain(pairs).collect()))).map(drop)
+    }
+
+    /// The server's part, which is to do as the client says.
+    fn follow(&mut self, talk: &mut dyn Talk) -> Step<Vec<Route>> {
+        for round in 0..=MOST_ROUNDS {
+            let ((), words) = agree(talk, Ok(((), Vec::new())))?;
+            let (&order, pairs) = words.split_first().ok_or_else(malformed)?;
+            let (pairs, []) = pairs.as_chunks() else { break };
+            let pairs =
+                pairs.iter().map(|&[client, server, tier]| ([client.into(), server.into()], tier));
+            let pairs: Vec<(Pair, u8)> = pairs.collect();
+            match (order, pairs.len()) {
+                (TRY, 1..=MOST_RAILS) if round < MOST_ROUNDS => self.run_round(talk, pairs)?,
+                (USE, 1..=MOST_RAILS) => return self.routes(pairs.iter().map(|it| it.0)),
+                (STOP, 0..=1) => return self.give_up(talk, pairs.first().map(|it| it.0)),
+                _ => break,
+            }
         }
+        Err(malformed().into())
+    }
+
+    fn works(&self, pair: Pair) -> Option<bool> {
+        self.tried.iter().find(|it| it.pair == pair).map(|it| it.verdict.is_ok())
+    }
+
+    fn proven_tier(&self) -> Option<u8> {
+        self.tried.iter().filter(|it| it.verdict.is_ok()).map(|it| it.tier).min()
     }
 
     /// This side's candidate, then the peer's.
@@ -162,36 +193,83 @@ impl Negotiation<'_> {
         ends.map(Into::into).ok_or_else(malformed)
     }
 
-    fn attempt(&self, talk: &mut dyn Talk, ends: [&Candidate; 2]) -> Step<Route> {
-        let [local, remote] = ends;
+    fn attempt(&self, pair: Pair, tier: u8) -> Result<Attempt<'_>> {
+        let ends @ [local, remote] = self.ends(pair)?;
         let adapter = self.adapters.iter().find(|a| a.index == usize::from(local.adapter));
-        let mut attempt = Attempt {
+        let adapter = adapter.filter(|_| local.allowed && remote.allowed).ok_or_else(malformed)?;
+        Ok(Attempt { adapter, ends, tier })
+    }
+
+    /// Tries those of the pairs on which the two sides' histories do not agree.
+    fn run_round(&mut self, talk: &mut dyn Talk, pairs: Vec<(Pair, u8)>) -> Step<()> {
+        let (marks, started) = (self.mine.marks.or(self.theirs.marks), Instant::now());
+        let attempts = pairs.iter().map(|&(pair, tier)| self.attempt(pair, tier));
+        let attempts = attempts.collect::<Result<Vec<_>>>()?;
+        let known = attempts.iter().map(|it| it.adapter.history.get(it.ends, marks, started));
+        let mut known = Vec::from_iter(known);
+        let here = Vec::from_iter(known.iter().map(|verdict| match verdict {
+            None => 0,
+            Some(Ok(path)) => path.mtu.code() as u8,
+            Some(Err(_)) => u8::MAX,
+        }));
+        let ((), there) = agree(talk, Ok(((), here.clone())))?;
+        for (index, verdict) in known.iter_mut().enumerate() {
+            verdict.take_if(|_| there.get(index) != here.get(index));
+        }
+
+        let recalled = known.iter().zip(&pairs).filter(|(it, _)| matches!(it, Some(Ok(_))));
+        let unknown = attempts.into_iter().zip(&known).filter(|(_, it)| it.is_none());
+        let mut round = Round {
             config: self.config,
-            adapter: adapter.ok_or_else(malformed)?,
-            ends,
-            marks: self.mine.marks.or(self.theirs.marks),
-            patience: PATIENCE,
+            is_client: self.is_client,
+            marks,
             deadline: self.deadline,
+            attempts: unknown.map(|(attempt, _)| attempt).collect(),
+            proven_tier: recalled.map(|(_, pair)| pair.1).chain(self.proven_tier()).min(),
         };
-        // A short connect timeout has to leave time for the next transport.
-        attempt.patience = PATIENCE.min(attempt.time_left() / 5);
-        let (path, way) = match cm::find_path(talk, &attempt, self.is_client) {
-            Ok(path) => (Ok(path), "RDMA-CM"),
-            Err(Setback::Failed(why)) => {
-                tracing::debug!("RDMA-CM found no path: {why}");
-                (verbs::Path::between(&local.address, &remote.address), "direct exchange")
+        let mut asks_cm = self.asks_cm;
+        let verdicts = proof::prove(talk, &mut round, &mut asks_cm)?;
+        for (Attempt { adapter, ends, .. }, verdict) in round.attempts.iter().zip(&verdicts) {
+            adapter.history.add(*ends, marks, verdict, started);
+            if let ([local, remote], Err(why)) = (ends, verdict) {
+                tracing::debug!("no route from {local} to {remote}: {why}");
             }
-            Err(fatal) => return Err(fatal),
-        };
-        let mut route = proof::prove(talk, &attempt, path)?;
-        route.queue_pairs = route.queue_pairs.max(self.theirs.queue_pairs);
-        tracing::debug!("proved the route from {local} to {remote}, found by {way}");
-        Ok(route)
+        }
+        self.asks_cm = asks_cm;
+        let mut verdicts = verdicts.into_iter();
+        let all = known.into_iter().filter_map(|known| known.or_else(|| verdicts.next()));
+        let all = pairs.into_iter().zip(all);
+        self.tried.extend(all.map(|((pair, tier), verdict)| Tried { pair, tier, verdict }));
+        Ok(())
+    }
+
+    fn routes(&self, rails: impl Iterator<Item = Pair>) -> Step<Vec<Route>> {
+        let mut routes: Vec<Route> = Vec::new();
+        for pair in rails {
+            let tried = self.tried.iter().find(|it| it.pair == pair);
+            let path = tried.and_then(|it| it.verdict.clone().ok()).ok_or_else(malformed)?;
+            let Attempt { adapter, ends, .. } = self.attempt(pair, 0)?;
+            let is_taken =
+                |other: &Route| other.adapter.index == adapter.index && other.port() == path.port;
+            if routes.iter().any(is_taken)
+                || self.mine.rails.is_some_and(|most| routes.len() >= most.into())
+            {
+                return Err(malformed().into());
+            }
+            let mut route = Route::new(adapter, ends, path, self.config);
+            route.queue_pairs = route.queue_pairs.max(self.theirs.queue_pairs);
+            routes.push(route);
+        }
+        Ok(routes)
     }
 
     /// Nothing worked. If a forced GID index kept the `best` pair from being tried, it is to blame.
-    fn give_up(&self, talk: &mut dyn Talk, failures: &[String], best: Option<Pair>) -> Step<Route> {
-        let reason = match failures {
+    fn give_up(&self, talk: &mut dyn Talk, best: Option<Pair>) -> Step<Vec<Route>> {
+        let failures = Vec::from_iter(self.tried.iter().filter_map(|it| {
+            let [local, remote] = self.ends(it.pair).ok()?;
+            Some(format!("from {local} to {remote}: {}", it.verdict.as_ref().err()?))
+        }));
+        let reason = match &failures[..] {
             [] => {
                 let (mine, theirs) = (summary(&self.mine), summary(&self.theirs));
                 format!("no GID here can reach one of the peer's (here: {mine}; there: {theirs})")
@@ -209,12 +287,6 @@ impl Negotiation<'_> {
         };
         confirm(talk, blame)?;
         Err(Setback::Failed(reason))
-    }
-}
-
-impl Attempt<'_> {
-    pub(super) fn time_left(&self) -> Duration {
-        self.deadline.saturating_duration_since(Instant::now())
     }
 }
 

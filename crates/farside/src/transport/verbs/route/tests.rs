@@ -23,6 +23,9 @@ fn candidate(adapter: u16, ip: &str, kind: GidType) -> Candidate {
         preference: 0,
         carries_tcp: false,
         allowed: true,
+        is_named: false,
+        is_far: false,
+        behind_uplink: 0,
     }
 }
 
@@ -34,7 +37,7 @@ fn table(adapter: u16, ips: &[&str]) -> Vec<Candidate> {
 
 fn order(clients: &[Candidate], servers: &[Candidate], source: Option<&str>) -> Vec<String> {
     let pairs = rank::pairs(clients, servers, |_| source?.parse().ok());
-    let show = |[c, s]: rank::Pair| {
+    let show = |rank::Ranked { pair: [c, s], .. }| {
         let (from, to) = (clients[c].address.gid.ip(), servers[s].address.gid.ip());
         format!("{from} {to} {}", clients[c].kind)
     };
@@ -81,10 +84,63 @@ fn the_users_order_beats_infiniband_which_beats_the_tcp_route() {
     assert_eq!(order(&clients, &servers, None)[0], "192.0.2.1 192.0.2.2 RoCE v2");
 }
 
+/// The adapters that two hosts with these speeds choose. The first carries TCP, and the rest are far.
+fn chosen(gbps: &[u16], near: u16, most: usize) -> Vec<u16> {
+    let host = |n: u8| {
+        Vec::from_iter((0..).zip(gbps).map(|(adapter, &gbps)| Candidate {
+            gbps,
+            carries_tcp: adapter == 0,
+            is_far: adapter >= near,
+            ..candidate(adapter, &format!("10.0.{adapter}.{n}"), GidType::ROCE_V2)
+        }))
+    };
+    let (clients, servers) = (host(1), host(2));
+    let wishes = rank::Wishes { most, only_useful: true, turn: 0 };
+    let rails = rank::choose(&rank::pairs(&clients, &servers, |_| None), wishes, |_| None);
+    assert!(rails.iter().all(|rail| rail.pair[0] == rail.pair[1]));
+    rails.iter().map(|rail| clients[rail.pair[0]].adapter).collect()
+}
+
+#[test]
+fn nearness_comes_before_speed_and_speed_before_the_tcp_route() {
+    assert_eq!(chosen(&[100, 200], 2, 1), [1]);
+    assert_eq!(chosen(&[100, 200], 1, 1), [0]);
+    assert_eq!(chosen(&[25, 400], 1, 8), [1, 0], "a slow port is only the second rail");
+    assert_eq!(chosen(&[25, 400, 200, 400, 400], 4, 8), [1, 3, 2]);
+}
+
+#[test]
+fn a_port_with_many_addresses_crowds_no_other_out_of_the_offer() {
+    let many = (0..100).map(|n| candidate(0, &format!("192.0.2.{n}"), GidType::ROCE_V2));
+    let mut offer = Offer { candidates: many.collect(), ..Offer::default() };
+    offer.candidates.extend(table(1, &["203.0.113.1"]));
+    offer.shortlist("192.0.2.99".parse().ok());
+    let first =
+        Vec::from_iter(offer.candidates[..2].iter().map(|it| it.address.gid.ip().to_string()));
+    assert_eq!(first, ["192.0.2.99", "203.0.113.1"]);
+}
+
+#[test]
+fn a_failure_is_forgotten_sooner_than_a_proof_and_neither_outlives_a_port_change() {
+    let [a, b, c] = [1, 2, 3].map(|n| candidate(0, &format!("192.0.2.{n}"), GidType::ROCE_V2));
+    let (history, marks, start) = (history::History::default(), Default::default(), Instant::now());
+    let proven = Ok(verbs::Path::between(&a.address, &b.address).unwrap());
+    history.add([&a, &b], marks, &proven, start);
+    history.add([&a, &c], marks, &Err("lost".into()), start);
+    let known = |seconds| {
+        let then = Instant::now() + Duration::from_secs(seconds);
+        [&b, &c].map(|peer| history.get([&a, peer], marks, then).is_some())
+    };
+    assert_eq!([0, 60, 600].map(known), [[true, true], [true, false], [false, false]]);
+    history.clear();
+    history.add([&a, &b], marks, &proven, start);
+    assert_eq!(known(0), [false, false]);
+}
+
 #[test]
 fn the_largest_offer_fits_a_message_and_no_part_of_one_causes_a_panic() {
     let mut longest = candidate(7, "2001:db8::1", GidType::ROCE_V2);
-    longest.device = "x".repeat(24);
+    (longest.device, longest.is_far, longest.behind_uplink) = ("x".repeat(24), true, 3);
     let offer =
         Offer { candidates: vec![longest; 40], lacks: vec!["y".repeat(600)], ..Offer::default() };
     let bytes = offer.encode();
@@ -129,7 +185,7 @@ fn both(sides: [(&Adapters, &Config); 2]) -> [Result<Result<Route, Unusable>>; 2
 fn both_sides_hear_of_one_sides_wrong_setting() {
     let (adapters, right, mut wrong) = (Adapters::new(), Config::default(), Config::default());
     wrong.set("devices", "nonexistent0").unwrap();
-    let errors = both([(&adapters, &right), (&adapters, &wrong)]).map(Result::unwrap_err);
+    let errors = both([(&adapters, &right), (&Adapters::new(), &wrong)]).map(Result::unwrap_err);
     let kinds = errors.each_ref().map(Error::kind);
     assert_eq!(kinds, [ErrorKind::Unreachable, ErrorKind::InvalidSetting]);
     assert!(errors.iter().all(|e| e.to_string().contains("nonexistent0")));
@@ -166,6 +222,8 @@ fn carry_a_message(routes: [&Route; 2]) {
 fn concurrent_handshakes_give_working_routes_and_keep_no_descriptor() {
     let (client, server, config) = (Adapters::new(), Adapters::new(), Config::default());
     let connect = || {
+        // Otherwise only the first would prove anything.
+        client.usable(&config).unwrap().iter().for_each(|adapter| adapter.history.clear());
         let routes = both([(&client, &config), (&server, &config)]).map(|r| r.unwrap().unwrap());
         carry_a_message(routes.each_ref());
         routes
@@ -178,7 +236,7 @@ fn concurrent_handshakes_give_working_routes_and_keep_no_descriptor() {
         threads.map(|thread| thread.join().unwrap())
     });
     assert_eq!(descriptors(), before);
-    assert_eq!(kept[0][0][0].path(), first[0].path());
+    assert!(kept.iter().flatten().all(|[client, server]| client.path() == server.path()));
 
     let own = Route::loopback(&first[0].adapter, &config).unwrap();
     carry_a_message([&own, &own]);
