@@ -7,6 +7,14 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::{fmt, reload};
 
+/// For a command whose output says what the warnings would. It logs only if `FARSIDE_LOG` is set.
+pub fn start_if_asked() {
+    let log = farside::Config::from_env().and_then(|config| config.get("log"));
+    if log.is_ok_and(|log| *log.origin() != farside::Origin::Default) {
+        start();
+    }
+}
+
 pub fn start() {
     // The filter is itself a setting, and reading the settings can log a warning.
     let first = std::env::var("FARSIDE_LOG").ok();

@@ -61,8 +61,10 @@ enum Command {
 
 fn main() -> ExitCode {
     let command = Cli::parse().command;
-    if !matches!(command, Command::Supervise(_)) {
-        log::start();
+    match command {
+        Command::Supervise(_) => {}
+        Command::Doctor(_) => log::start_if_asked(),
+        _ => log::start(),
     }
     let outcome = match command {
         Command::Bench(args) => bench::run(&args),

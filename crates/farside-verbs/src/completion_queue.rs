@@ -58,7 +58,7 @@ impl CompletionQueue {
         })
         .map_err(|errno| {
             let attempt = format_args!("create a completion queue of {capacity} entries");
-            context.error(attempt, errno)
+            context.ring_error(attempt, errno)
         })?;
         let (ledger, context) = (Ledger::default(), context.clone());
         Ok(Self(Arc::new(Inner { raw, poll, notify, ledger, channel, context })))

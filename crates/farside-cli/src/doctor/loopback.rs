@@ -73,7 +73,10 @@ fn transfer(config: &Config, transport: Transport, device: &str) -> Result<Strin
         let error = connecting.wait().expect_err("nobody has accepted it");
         let why = error.to_string();
         let cause = why.rsplit_once(&format!("{transport}: ")).map_or(&*why, |parts| parts.1);
-        return Err(Failure::Failed(cause.into()));
+        // The others were forbidden for this trial, which is no news.
+        let others = ["verbs", "tcp"].map(|other| format!("; {other}: FARSIDE_TRANSPORTS"));
+        let end = others.iter().filter_map(|other| cause.find(other)).min();
+        return Err(Failure::Failed(cause[..end.unwrap_or(cause.len())].into()));
     }
     let caller = caller.wait()?;
     thread::scope(|scope| {

@@ -3,6 +3,7 @@
 mod host;
 mod loopback;
 mod rdma;
+mod topology;
 
 use std::fmt::Display;
 

@@ -4,7 +4,7 @@
 use farside_verbs::{self as verbs, Context, Device, ForkSafety, GidType, LinkLayer, Port};
 use rustix::process::{Resource, getrlimit};
 
-use super::{Report, Status};
+use super::{Report, Status, topology};
 use crate::failure::Result;
 
 /// Gives the active ports that can be driven, named as in `mlx5_0:1`.
@@ -27,17 +27,34 @@ pub(super) fn check(report: &mut Report) -> Result<Vec<String>> {
             Err(why) => report.add(device.name(), Status::Warn, why)?,
         }
     }
+    topology::map(report, &devices)?;
     if let Some(context) = opened {
         let cm = verbs::cm::availability().map(|()| "available");
         let direct = |why| format!("{why}; until then peers exchange LIDs or GIDs directly");
         report.add_outcome("rdma_cm", cm.map_err(direct))?;
         report.add_outcome("locked_memory", locked_memory(&context))?;
-        if let Ok(ForkSafety::Unprotected) = verbs::fork_safety() {
-            let text = "a fork can take pages from under the adapter (set RDMAV_FORK_SAFE=1)";
+        if let Some(text) = verbs::fork_safety().ok().and_then(fork_warning) {
             report.add("fork", Status::Warn, text)?;
         }
     }
     Ok(active)
+}
+
+fn fork_warning(safety: ForkSafety) -> Option<&'static str> {
+    let has_huge_pages = || {
+        let count = std::fs::read_to_string("/proc/sys/vm/nr_hugepages");
+        count.is_ok_and(|count| count.trim() != "0")
+    };
+    match safety {
+        ForkSafety::Unprotected => {
+            Some("a fork can take pages from under the adapter (set RDMAV_FORK_SAFE=1)")
+        }
+        _ if safety.refuses_huge_pages() && has_huge_pages() => Some(
+            "this kernel needs fork protection, with which the host's explicit huge pages cannot be \
+             registered, so regions do not use them (set RDMAV_HUGEPAGES_SAFE=1)",
+        ),
+        _ => None,
+    }
 }
 
 /// Gives the port's name if it is active.

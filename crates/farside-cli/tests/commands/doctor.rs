@@ -19,6 +19,7 @@ fn data_moves_on_shm_and_tcp_and_a_misspelt_setting_is_only_a_warning() {
     assert_finding(&outcome, "tcp", "ok", &["checked data"]);
     assert_finding(&outcome, "settings", "warn", &["FARSIDE_PEER_TIMEOUT"]);
     assert!(!outcome.stdout.contains("a test's secret"));
+    assert_eq!(outcome.stderr, "");
 }
 
 #[test]
@@ -56,6 +57,8 @@ fn a_secret_that_is_missing_exposed_or_off_is_reported() {
 fn stand_in_without_devices_is_a_warning_unless_verbs_is_needed() {
     let outcome = Outcome::of(&mut on_stand_in("", DOCTOR)).expect(0, &[]);
     assert_finding(&outcome, "verbs", "warn", &["no RDMA device"]);
+    assert_eq!(outcome.stderr, "");
+    assert!(!outcome.stdout.contains("FARSIDE_TRANSPORTS"), "{outcome:#?}");
     let required = Outcome::of(on_stand_in("", DOCTOR).args(["--require", "verbs"])).expect(1, &[]);
     assert_finding(&required, "verbs", "fail", &["no RDMA device"]);
     Outcome::of(on_stand_in("", DOCTOR).env("FARSIDE_TRANSPORTS", "verbs")).expect(1, &[]);
@@ -109,4 +112,26 @@ fn a_container_without_device_nodes_or_providers_is_told_so() {
             &["warn  rxe0", words],
         );
     }
+}
+
+#[test]
+#[ignore = "needs tools/stand-in"]
+fn stand_in_adapters_are_mapped_to_numa_nodes_and_pcie_links() {
+    let outcome = Outcome::of(&mut on_stand_in("rail0,rail1,rail2,rail7,roce0", DOCTOR));
+    let first = "rail0 and rail1 at PCIe 0000:00:01.0, rail2 at PCIe 0000:00:03.0; ";
+    assert_finding(&outcome, "numa node 0", "ok", &[first]);
+    assert_finding(&outcome, "numa node 1", "ok", &["rail7 at PCIe 0000:40:07.0; "]);
+    assert_finding(&outcome, "numa", "ok", &["roce0; the kernel names no node"]);
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn huge_pages_under_an_old_kernels_fork_protection_are_told_what_to_set() {
+    let mut command = on_stand_in("old_kernel0", DOCTOR);
+    shell("echo 1 > /proc/sys/vm/nr_hugepages");
+    let (unset, set) =
+        (Outcome::of(&mut command), Outcome::of(command.env("RDMAV_HUGEPAGES_SAFE", "1")));
+    shell("echo 0 > /proc/sys/vm/nr_hugepages");
+    assert_finding(&unset, "fork", "warn", &["set RDMAV_HUGEPAGES_SAFE=1"]);
+    assert!(set.rows().iter().all(|row| row["check"] != "fork"));
 }

@@ -52,7 +52,9 @@ fn on_client(client: impl FnOnce() + UnwindSafe) {
 }
 
 fn ping(address: &str, settings: Settings) -> Outcome {
-    Outcome::of(farside(&["ping", address, "--json", "-c3"]).envs(settings.iter().copied()))
+    let mut command = farside(&["ping", address, "--json", "-c3"]);
+    // Several tests make RDMA-CM wait in vain.
+    Outcome::of(command.env("FARSIDE_RDMA_CM_TIMEOUT", "1s").envs(settings.iter().copied()))
 }
 
 #[track_caller]
@@ -170,6 +172,29 @@ fn the_traffic_class_is_on_the_wire_in_both_directions() {
 }
 
 #[test]
+#[ignore = "needs the lab, with two hosts"]
+fn rdma_cm_is_waited_for_as_set_and_a_route_without_it_says_what_it_lacks() {
+    // Management packets go to queue pair 1.
+    const MANAGEMENT: &str = "@th,104,24 1";
+    with_listener("nft flush ruleset", || {
+        on_host(2, &filter(&[&format!("{MANAGEMENT} drop")]));
+        on_client(|| {
+            let lacks = ["WARN", "default traffic class", "FARSIDE_TRAFFIC_CLASS"];
+            ping("203.0.113.2", &[]).expect(0, &lacks).row("transport", "verbs");
+            let marked = ping("203.0.113.2", &[("FARSIDE_TRAFFIC_CLASS", "104")]);
+            assert_eq!(marked.expect(0, &[]).stderr, "");
+        });
+        // Only the first request is lost, and the kernel takes seconds to repeat it.
+        let once = filter(&[&format!("{MANAGEMENT} numgen inc mod 1000 0 drop")]);
+        on_host(2, &format!("nft flush ruleset; {once}"));
+        on_client(|| {
+            let patient = [("FARSIDE_RDMA_CM_TIMEOUT", "10s"), ("FARSIDE_LOG", "debug")];
+            ping("203.0.113.2", &patient).expect(0, &["found by RDMA-CM"]);
+        });
+    });
+}
+
+#[test]
 #[ignore = "needs the lab's two hosts"]
 fn bench_moves_checked_data_and_batches_small_puts() {
     let bench = |args: &[&str]| {
@@ -190,5 +215,30 @@ fn bench_moves_checked_data_and_batches_small_puts() {
         assert_eq!(count("inlined") + 1, count("work_requests"));
         assert!(count("work_requests") >= 8 * count("posts"), "{batched:?}");
         assert!(count("work_requests") >= 32 * count("signalled"), "{batched:?}");
+    }
+}
+
+/// These need `LAB_CABLES=2`.
+mod two_cables {
+    use super::*;
+
+    fn rails() -> Vec<String> {
+        let row = ping("203.0.113.2", &[]).expect(0, &[]).row("transport", "verbs");
+        let paths = row["paths"].as_array().unwrap().iter();
+        paths.map(|path| path["device"].as_str().unwrap().to_owned()).collect()
+    }
+
+    #[test]
+    #[ignore = "needs the lab, with two hosts and two cables"]
+    fn each_cable_that_works_is_a_rail() {
+        with_listener("lab-cable mend 1", || {
+            on_client(|| assert_eq!(rails(), ["rxe0", "rxe1"]));
+            for fault in ["cut", "drop"] {
+                on_host(2, &format!("lab-cable {fault} 1"));
+                on_client(|| assert_eq!(rails(), ["rxe0"]));
+                on_host(2, "lab-cable mend 1");
+                on_client(|| assert_eq!(rails(), ["rxe0", "rxe1"]));
+            }
+        });
     }
 }
