@@ -129,6 +129,8 @@ fn syntax_remedy(line: &str) -> &'static str {
         "the line has a no-break space; type an ordinary one"
     } else if line.contains(['“', '”', '‘', '’']) {
         "the line has curly quotes; type straight ones"
+    } else if line.trim_start().starts_with("```") {
+        "the line is a Markdown fence; remove it"
     } else {
         r#"write each setting once, as in connect_timeout = "10s""#
     }

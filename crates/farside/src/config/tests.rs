@@ -156,6 +156,7 @@ fn a_bad_file_is_refused_with_the_line() {
         ("pkey = 'new'\nversion = 2", ["line 2", "upgrade"]),
         ("\npkey\u{a0}= 1", ["line 2", "no-break space"]),
         ("log = “warn”", ["line 1", "curly quotes"]),
+        ("```toml\npkey = 1\n```", ["line 1", "Markdown fence"]),
         ("transports = []", ["line 1", "shm, verbs and tcp"]),
         ("config = 'other'", ["line 1", "environment"]),
     ] {
