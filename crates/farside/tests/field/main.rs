@@ -18,5 +18,6 @@ mod routine;
 mod sandbox;
 #[path = "../support/seccomp.rs"]
 mod seccomp;
+mod signals;
 mod soak;
 mod strangers;
