@@ -35,6 +35,7 @@ impl Context {
     #[cfg(any(test, fuzzing))]
     pub(crate) fn without_service(config: Config) -> Result<Self> {
         let resources = Arc::new(Resources::new(config)?);
+        resources.registrar.is_inline.store(true, std::sync::atomic::Ordering::Relaxed);
         let service = Some(Service::idle(resources.tasks.clone())?);
         Ok(Self(Arc::new(Parts { resources, service })))
     }

@@ -11,6 +11,7 @@ use crate::memory::shared::Span;
 use crate::message::{self, USER_SPACE};
 use crate::protocol::frame::LONGEST_ACTIVE_HEADER;
 use crate::request::outcome;
+use crate::transport::counts::RailCounters;
 use crate::worker::Handle;
 use crate::{
     Counters, Envelope, Error, ErrorKind, Incoming, Key, Local, Mode, Owned, PassedOver, Path,
@@ -82,9 +83,14 @@ impl<M: Mode> Endpoint<M> {
         self.0.info.local_address
     }
 
-    /// The RDMA ports that it uses. There are none unless the transport is verbs.
+    /// The local ends of its rails, best first. There are none unless the transport is verbs.
     pub fn paths(&self) -> &[Path] {
         &self.0.info.paths
+    }
+
+    /// The state of each of its rails, and what that has carried, in the order of [`paths`](Self::paths).
+    pub fn rails(&self) -> Vec<RailCounters> {
+        self.0.worker.enter().map(|engine| engine.rails(self.0.id)).unwrap_or_default()
     }
 
     /// Why each better transport is not used.
@@ -216,27 +222,27 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Waits until every put and atomic started so far has taken effect at the peer. It fails if
-    /// the peer refused one of them, or an active message.
+    /// the peer refused one of them, or an active message, and no flush has said so yet.
     #[inline]
     pub fn flush(&self) -> Result<()> {
-        lend::nothing::<M>(&self.0.worker, |engine| engine.flush(self.0.id)).map(drop)
+        lend::nothing::<M>(&self.0.worker, |engine| engine.flush(self.0.id, None)).map(drop)
     }
 
     /// Starts a [`flush`](Self::flush).
     pub fn start_flush(&self) -> Request<(), M> {
-        Request::start(&self.0.worker, (), |engine, ()| engine.flush(self.0.id))
+        Request::start(&self.0.worker, (), |engine, ()| engine.flush(self.0.id, None))
     }
 
     /// Makes the puts, gets and atomics started so far take effect before anything that starts after
     /// this has returned. It waits only where the transport would not keep that order by itself.
     #[inline]
     pub fn fence(&self) -> Result<()> {
-        lend::nothing::<M>(&self.0.worker, |engine| engine.fence(self.0.id)).map(drop)
+        lend::nothing::<M>(&self.0.worker, |engine| engine.fence(self.0.id, None)).map(drop)
     }
 
     /// Starts a [`fence`](Self::fence).
     pub fn start_fence(&self) -> Request<(), M> {
-        Request::start(&self.0.worker, (), |engine, ()| engine.fence(self.0.id))
+        Request::start(&self.0.worker, (), |engine, ()| engine.fence(self.0.id, None))
     }
 
     /// As [`Worker::wait_until`](crate::Worker::wait_until), but it fails if this endpoint ends first.

@@ -46,6 +46,7 @@ pub use error::{Error, ErrorKind, Failed, Result};
 pub use half::{bf16, f16};
 pub use listener::Listener;
 pub use memory::access::Access;
+pub use memory::allocator::Allocator;
 pub use memory::atomic::{Atomic, Signal, Until, Word};
 pub use memory::buf::Buf;
 pub use memory::key::Key;
@@ -56,6 +57,7 @@ pub use remote::{Piece, RemoteRegion};
 pub use request::{Outcome, Request};
 pub use team::{Pending, Plan, Team};
 pub use transport::Transport;
+pub use transport::counts::RailCounters;
 pub use transport::verbs::route::Path;
 pub use worker::{Keepable, Local, Mode, Shared, Worker};
 

@@ -148,9 +148,8 @@ pub struct Message<M: Mode = Local> {
 impl<M: Mode> Message<M> {
     /// Returns the handler's id too.
     pub(crate) fn claim(worker: &Handle<M>, number: u32) -> Result<(u16, Self)> {
-        let mut engine = worker.enter()?;
-        let (envelope, header) =
-            (Envelope::of(engine.describe(number)), engine.take_active_header(number));
+        let (completion, header) = worker.enter()?.claim(number);
+        let envelope = Envelope::of(completion);
         Ok((
             envelope.tag as u16,
             Self { worker: worker.clone(), number: Some(number), envelope, header },

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use crate::memory::buf::Pool;
 use crate::memory::grant::Grants;
+use crate::memory::registrar::Registrar;
 use crate::sys::pool::ThreadPool;
 use crate::sys::tasks::Tasks;
 use crate::sys::{Creator, Mapping, Pages};
@@ -18,6 +19,7 @@ pub(crate) struct Resources {
     /// What the service thread runs beside engines.
     pub(crate) tasks: Arc<Tasks>,
     pub(crate) pools: ThreadPools,
+    pub(crate) registrar: Arc<Registrar>,
     pub(crate) creator: Creator,
 }
 
@@ -50,6 +52,7 @@ impl Resources {
                 client_routes: ThreadPool::new("farside-route", 16),
                 server_routes: ThreadPool::new("farside-route", 16),
             },
+            registrar: Arc::new(Registrar::new()),
             creator: Creator::now(),
         })
     }

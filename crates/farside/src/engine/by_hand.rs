@@ -16,7 +16,7 @@ impl Engine {
             self.poll_descriptors();
             self.progress();
         }
-        self.busy = false;
+        self.is_busy = false;
         !is_asleep
     }
 

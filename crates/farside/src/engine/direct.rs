@@ -1,17 +1,17 @@
 //! The short cut of a blocking receive: from the link into the buffer, with no operation and no matching.
 
 use super::Engine;
+use super::inbox::label;
 use super::operations::Completion;
 use super::peer::{Peer, PeerId};
-use super::receive::label;
 use crate::memory::shared::SpanMut;
 use crate::protocol::credit::{Window, cost};
 use crate::protocol::matching::Pattern;
-use crate::transport::{Link, Piece};
+use crate::transport::link::Piece;
 
 impl Engine {
-    /// Takes a message that fits a ring's cell, as [`Self::receive_directly`] would. An empty ring
-    /// gets this many `looks`.
+    /// Takes a very short message, as [`Self::receive_directly`] would. A link that is polled and has
+    /// nothing gets this many `looks`.
     #[inline(always)]
     pub(crate) fn receive_short(
         &mut self,
@@ -19,15 +19,12 @@ impl Engine {
         sink: SpanMut<'_>,
         looks: impl FnOnce() -> u32,
     ) -> Option<Completion> {
-        let (id, is_quiet) = (PeerId(pattern.label.source), self.dirty.is_empty());
+        let (id, is_quiet) = (PeerId(pattern.label.source), self.peers.dirty.is_empty());
         let peer = self.first_in_line(id)?;
-        let (Link::Shm(link), true) = (&mut peer.link, peer.hot) else { return None };
-        if !link.has_piece() {
-            (is_quiet && (1..looks()).any(|_| link.has_piece())).then_some(())?;
-        }
-        let taken = link.take_short(
+        let taken = peer.link.take_short(
+            || if is_quiet { looks() } else { 0 },
             #[inline(always)]
-            |piece| take_whole(piece, pattern, sink, &mut peer.window),
+            |piece| take_whole(piece, pattern, sink, &mut peer.offers.window),
         )?;
         Some(self.count_taken(id, taken))
     }
@@ -41,37 +38,30 @@ impl Engine {
         sink: SpanMut<'_>,
     ) -> Option<Completion> {
         let id = PeerId(pattern.label.source);
-        self.first_in_line(id)?;
-        let peer = &mut self.peers[id.index()];
-        let taken = if let Link::Verbs(_) = peer.link {
-            let piece = Piece::parse(self.fabric.peek(id.0)?, 0)?;
-            take_whole(piece, pattern, sink, &mut peer.window).inspect(|_| self.fabric.consume())?
-        } else {
-            let piece = peer.link.peek(0).ok()?.filter(|_| peer.hot)?;
-            take_whole(piece, pattern, sink, &mut peer.window)
-                .inspect(|&(_, len)| peer.link.consume(len, true))?
-        };
+        let peer = self.first_in_line(id)?;
+        let taken = take_whole(peer.link.peek(0).ok()??, pattern, sink, &mut peer.offers.window)?;
+        peer.link.consume(taken.1, true);
         Some(self.count_taken(id, taken))
     }
 
-    /// The peer, if no receive or message could come before a new receive and its next frame.
+    /// The peer, if its link is being polled, and no receive or message could come before a new receive
+    /// and its next frame.
     #[inline(always)]
     fn first_in_line(&mut self, id: PeerId) -> Option<&mut Peer> {
-        let peer = &mut self.peers[id.index()];
-        (peer.inbound.left == 0 && self.receives.is_empty() && self.messages.is_empty())
-            .then_some(peer)
+        let peer = &mut self.peers[id];
+        (peer.is_hot && peer.payload.left == 0 && self.inbox.is_empty()).then_some(peer)
     }
 
     #[inline(always)]
     fn count_taken(&mut self, id: PeerId, (tag, len): (u64, usize)) -> Completion {
-        let peer = &mut self.peers[id.index()];
+        let peer = &mut self.peers[id];
         peer.liveness.heard = (true, true);
         peer.counters.messages_received += 1;
         peer.counters.bytes_received += len as u64;
         self.mailbox.count_poll();
-        if let Some(credit) = peer.window.free(cost(len)) {
-            self.send_credit(id, credit, 0);
-            self.pump_all();
+        if let Some(credit) = peer.offers.window.free(cost(len)) {
+            self.peers.send_credit(id, credit, 0);
+            self.take_turns();
         }
         Completion { value: len as u64, tag, source: id.0, output: None }
     }

@@ -89,11 +89,7 @@ impl Core {
 
 /// Who waits for an engine from outside, and what leaving it has to do.
 #[derive(Default)]
-pub(super) struct Rest {
-    /// Every event will make a descriptor ready.
-    pub(super) armed: bool,
-    /// Rings written, each with a fence, since the engine was armed.
-    pub(super) fenced_sends: u32,
+pub(super) struct Waiters {
     /// A thread sleeps on the descriptors; and it has been woken.
     leader: Option<bool>,
     /// Threads that sleep until there is news, or the leader's place is free.
@@ -131,7 +127,7 @@ impl Drop for Entered<'_> {
     fn drop(&mut self) {
         // SAFETY: this is the field's last use.
         let guard = unsafe { ManuallyDrop::take(&mut self.0) };
-        if guard.operations.aftermath {
+        if guard.operations.aftermath | guard.peers.io.was_disarmed {
             leave_with_care(guard);
         }
     }
@@ -142,15 +138,15 @@ impl Drop for Entered<'_> {
 fn leave_with_care(mut engine: Guard<'_, Engine>) {
     engine.settle();
     engine.alert_others();
-    if engine.rest.leftovers.is_empty() {
+    if engine.waiters.leftovers.is_empty() {
         return;
     }
     // Most often there is one, and the list keeps its memory.
-    let last = engine.rest.leftovers.pop();
-    let others = if engine.rest.leftovers.is_empty() {
+    let last = engine.waiters.leftovers.pop();
+    let others = if engine.waiters.leftovers.is_empty() {
         Vec::new()
     } else {
-        take(&mut engine.rest.leftovers)
+        take(&mut engine.waiters.leftovers)
     };
     drop(engine);
     for mut leftover in others.into_iter().chain(last) {
@@ -183,41 +179,42 @@ impl Sleep {
 impl Engine {
     /// Wakes whoever has news, and makes sure that somebody will advance the engine.
     fn alert_others(&mut self) {
-        let rest = &mut self.rest;
+        let (waiters, is_armed) = (&mut self.waiters, self.peers.io.is_armed());
+        self.peers.io.was_disarmed = false;
         let has_news =
-            std::mem::replace(&mut rest.news_told, self.operations.news) != self.operations.news;
-        if has_news || rest.leader.is_none() {
-            rest.followers.drain(..).for_each(|follower| follower.unpark());
+            std::mem::replace(&mut waiters.news_told, self.operations.news) != self.operations.news;
+        if has_news || waiters.leader.is_none() {
+            waiters.followers.drain(..).for_each(|follower| follower.unpark());
         }
-        if has_news && let Some(bell) = rest.event_loop.take() {
+        if has_news && let Some(bell) = waiters.event_loop.take() {
             bell.ring();
         }
-        match &mut rest.leader {
-            Some(woken @ false) if has_news || !rest.armed => {
+        match &mut waiters.leader {
+            Some(woken @ false) if has_news || !is_armed => {
                 *woken = true;
                 self.mailbox.sleeper.ring();
             }
             Some(_) => {}
-            None if rest.armed && self.mailbox.is_watched() => {}
+            None if is_armed && self.mailbox.is_watched() => {}
             None => self.mailbox.keep_ticking(),
         }
-        self.operations.aftermath = rest.leader.is_some() || rest.event_loop.is_some();
+        self.operations.aftermath = waiters.leader.is_some() || waiters.event_loop.is_some();
     }
 
     /// Prepares the calling thread to sleep outside. `None` if there is work to do first.
     pub(crate) fn lie_down(&mut self) -> Option<Sleep> {
         let news = self.operations.news;
-        if self.rest.leader.is_none() && !self.arm() || self.operations.news != news {
+        if self.waiters.leader.is_none() && !self.arm() || self.operations.news != news {
             return None;
         }
         // News so far is for the others.
         self.alert_others();
         self.operations.aftermath = true;
-        if self.rest.leader.is_some() {
-            self.rest.followers.push(thread::current());
+        if self.waiters.leader.is_some() {
+            self.waiters.followers.push(thread::current());
             return Some(Sleep::Follower);
         }
-        self.rest.leader = Some(false);
+        self.waiters.leader = Some(false);
         Some(Sleep::Leader(self.mailbox.clone()))
     }
 
@@ -225,24 +222,24 @@ impl Engine {
     pub(crate) fn get_up(&mut self, sleep: Sleep) -> bool {
         match sleep {
             Sleep::Follower => {
-                self.rest.followers.retain(|follower| follower.id() != thread::current().id())
+                self.waiters.followers.retain(|follower| follower.id() != thread::current().id())
             }
             Sleep::Leader(mailbox) => {
-                if self.rest.leader.take() == Some(true) {
+                if self.waiters.leader.take() == Some(true) {
                     mailbox.sleeper.silence();
                 }
-                self.disarm();
+                self.peers.io.disarm();
                 self.poll_descriptors();
             }
         }
-        self.busy
+        self.is_busy
     }
 
     /// Leaves the engine to the service thread at once, for a caller that will not poll. False if
     /// there is work to do first.
     pub(crate) fn hand_over(&mut self) -> bool {
         let armed = self.arm();
-        if armed && self.rest.leader.is_none() {
+        if armed && self.waiters.leader.is_none() {
             self.mailbox.watch();
         }
         armed
@@ -250,7 +247,7 @@ impl Engine {
 
     /// For the service thread: stops the ticks if nothing needs them. False if there is work to do.
     pub(crate) fn park(&mut self) -> bool {
-        let parked = self.rest.leader.is_some() || self.hand_over();
+        let parked = self.waiters.leader.is_some() || self.hand_over();
         if parked {
             self.mailbox.ticking.store(false, Release);
             self.mailbox.slow.store(false, Relaxed);
@@ -265,24 +262,24 @@ impl Engine {
     }
 
     pub(crate) fn has_sleeper(&self) -> bool {
-        self.rest.leader.is_some()
+        self.waiters.leader.is_some()
     }
 
     /// The user has had a chance to see all news so far. True if any was new.
     pub(crate) fn mark_news_seen(&mut self) -> bool {
-        std::mem::replace(&mut self.rest.news_seen, self.operations.news) != self.operations.news
+        std::mem::replace(&mut self.waiters.news_seen, self.operations.news) != self.operations.news
     }
 
     /// Has `bell` rung at the next news. False if there is some that the user has not seen.
     pub(crate) fn arm_event_loop(&mut self, bell: &Arc<EventFd>) -> bool {
-        if !self.hand_over() || self.rest.news_seen != self.operations.news {
+        if !self.hand_over() || self.waiters.news_seen != self.operations.news {
             // Whatever stood in the way, the next call must not overlook it.
             self.mailbox.attention.fetch_or(super::mailbox::attention::DESCRIPTORS, Relaxed);
             return false;
         }
         self.alert_others();
         bell.silence();
-        self.rest.event_loop = Some(bell.clone());
+        self.waiters.event_loop = Some(bell.clone());
         self.operations.aftermath = true;
         true
     }

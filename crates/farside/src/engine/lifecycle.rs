@@ -1,28 +1,25 @@
 //! An endpoint's beginning and its three ends: closed, aborted or lost.
 
-use std::mem::{replace, take};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use super::liveness::ping_period;
+use super::heartbeat::ping_period;
 use super::operations::{OperationId, Purpose};
-use super::outbound::Job;
 use super::peer::{Closing, Counters, Info, Peer, PeerId};
-use super::{Engine, Peers, token};
+use super::{Engine, token};
 use crate::connect::Connection;
-use crate::error::contain_panic;
+use crate::error::{Error, ErrorKind, Result, contain_panic};
 use crate::protocol::frame::{Header, Kind};
 use crate::sys::Interest;
-use crate::transport::shm::Doorbell;
-use crate::transport::{Link, Tally};
-use crate::{Error, ErrorKind, Result};
+use crate::transport::counts::{LinkCounts, RailCounters};
+use crate::transport::io::LinkId;
 
 impl Engine {
     /// Takes on a connection. Its endpoint starts with one handle.
     pub(crate) fn attach(&mut self, connection: Connection) -> Result<Arc<Info>> {
         static SERIAL: AtomicU64 = AtomicU64::new(1);
         let Connection {
-            link,
+            mut link,
             transport,
             protocol,
             address,
@@ -31,21 +28,17 @@ impl Engine {
             passed_over,
             peer_timeout,
         } = connection;
-        let index = self.peers.vacant_key();
+        let index = self.peers.slab.vacant_key();
         if index >> PeerId::INDEX_BITS != 0 {
             let text =
                 format!("a worker can have {index} endpoints (drop some, or use more workers)");
             return Err(Error::new(ErrorKind::LimitExceeded, text));
         }
         let id = PeerId(SERIAL.fetch_add(1, Relaxed) << PeerId::INDEX_BITS | index as u64);
-        if let Link::Shm(link) = &link {
-            let doorbell = self.doorbell.take().map_or_else(Doorbell::new, Ok)?;
-            link.show_doorbell(self.doorbell.insert(doorbell), index);
-        }
-        if let Some(socket) = link.socket() {
-            self.mailbox.descriptors.add(socket, token::PEER + id.0, Interest::IN)?;
-        }
-        self.streams += usize::from(matches!(link, Link::Tcp(_)));
+        link.attach(
+            &mut self.peers.io,
+            LinkId { index, token: token::of(id), waker: self.mailbox.waker_for(id) },
+        )?;
         let (name, mapped) = (OnceLock::new(), Default::default());
         let info = Arc::new(Info {
             id,
@@ -57,10 +50,10 @@ impl Engine {
             name,
             mapped,
         });
-        self.peers.insert(Peer::new(info.clone(), link, ping_period(peer_timeout)));
-        self.quicken(ping_period(peer_timeout));
+        self.peers.slab.insert(Peer::new(info.clone(), link, ping_period(peer_timeout)));
+        self.peers.io.wake_at(self.heartbeat.quicken(ping_period(peer_timeout)));
         // A new doorbell is not armed yet, and an engine that never was has no ticks.
-        self.disarm();
+        self.peers.io.disarm();
         self.operations.aftermath = true;
         contain_panic(|| tracing::debug!(peer = %info, ?protocol, "connected"));
         Ok(info)
@@ -68,13 +61,13 @@ impl Engine {
 
     /// Another handle to an endpoint, if it still has any.
     pub(crate) fn add_handle(&mut self, id: PeerId) -> Option<Arc<Info>> {
-        let peer = self.peers.get_mut(id.index()).filter(|peer| peer.id == id)?;
+        let peer = self.peers.slab.get_mut(id.index()).filter(|peer| peer.id == id)?;
         peer.handles += 1;
         Some(peer.info.clone())
     }
 
     pub(crate) fn drop_handle(&mut self, id: PeerId) {
-        let peer = &mut self.peers[id.index()];
+        let peer = &mut self.peers[id];
         peer.handles -= 1;
         match (peer.handles, peer.is_down()) {
             (0, true) => self.forget(id),
@@ -84,27 +77,28 @@ impl Engine {
     }
 
     fn forget(&mut self, id: PeerId) {
-        self.peers.remove(id.index());
-        self.drop_lost_messages(id);
+        self.inbox.drop_lost(id, &self.peers.slab.remove(id.index()).offers.lost);
     }
 
     pub(crate) fn check(&self, id: PeerId) -> Result<()> {
-        self.peers[id.index()].check()
+        self.peers[id].check()
     }
 
     pub(crate) fn counters(&self, id: PeerId) -> Counters {
-        let peer = &self.peers[id.index()];
-        let (counters, tally) = (&peer.counters, peer.tally());
-        let (posts, work_requests, inlined, signalled) =
-            (tally.posts, tally.work_requests, tally.inlined, tally.signalled);
-        Counters { posts, work_requests, inlined, signalled, ..*counters }
+        let peer = &self.peers[id];
+        let LinkCounts { posts, work_requests, inlined, signalled, .. } = peer.link.counts();
+        Counters { posts, work_requests, inlined, signalled, ..peer.counters }
+    }
+
+    pub(crate) fn rails(&self, id: PeerId) -> Vec<RailCounters> {
+        self.peers[id].link.rails()
     }
 
     /// Waits for the endpoint's end. With `close`, brings it about in good order.
     pub(crate) fn await_end(&mut self, id: PeerId, close: bool) -> OperationId {
         let operation =
             self.operations.begin(id, if close { Purpose::Closing } else { Purpose::Ending });
-        if self.peers[id.index()].is_down() {
+        if self.peers[id].is_down() {
             self.end_with_peer(id, operation);
         } else if close {
             self.begin_close(id);
@@ -117,25 +111,19 @@ impl Engine {
         let text = format!("the endpoint to {} is closed (connect again to go on)", peer.info);
         peer.stop(Error::new(ErrorKind::Closed, text));
         peer.closing = Some(Closing::default());
-        self.mark_dirty(id);
+        self.peers.mark_dirty(id);
     }
 
     /// Starts to close every endpoint and stops listening. True once none is left open.
     pub(crate) fn close_all(&mut self) -> bool {
         self.handshakes.stop(&mut self.operations);
-        let open: Vec<_> = self
-            .peers
-            .iter()
-            .filter(|(_, peer)| !peer.is_down())
-            .map(|(_, peer)| peer.id)
-            .collect();
+        let open = self.peers.live_ids();
         open.iter().for_each(|&id| self.begin_close(id));
         open.is_empty()
     }
 
     pub(crate) fn stop(&mut self) {
-        let ids: Vec<_> = self.peers.iter().map(|(_, peer)| peer.id).collect();
-        for id in ids {
+        for id in self.peers.live_ids() {
             self.take_down(id, Error::new(ErrorKind::Closed, "the worker was dropped"));
         }
         self.settle();
@@ -143,20 +131,14 @@ impl Engine {
     }
 
     pub(super) fn on_close(&mut self, id: PeerId) {
-        let peer = &mut self.peers[id.index()];
+        let Some((peer, io)) = self.peers.with_io(id) else { return };
         let text = format!("{} has closed the endpoint (connect again to go on)", peer.info);
         let error = Error::new(ErrorKind::Closed, text);
         peer.stop(error.clone());
-        let held = take(&mut peer.held).into_iter().map(|message| message.operation);
-        let undelivered: Vec<_> =
-            held.chain(peer.offers.drain().map(|offer| offer.operation)).collect();
+        let undelivered = peer.fail_unaccepted(&error, &mut self.operations, io);
         let closing = peer.closing.get_or_insert_default();
-        closing.received = true;
-        for operation in undelivered {
-            closing.undelivered += usize::from(self.operations.pending(operation).is_some());
-            self.operations.fail(operation, error.clone());
-        }
-        self.void_offers(id, &error);
+        (closing.received, closing.undelivered) = (true, closing.undelivered + undelivered);
+        self.inbox.void_offers(id, &error, &mut self.peers);
     }
 
     /// The peer closed a link that had never carried a frame.
@@ -167,35 +149,16 @@ impl Engine {
 
     /// Takes a close as far as it can go. True if that queued a frame.
     pub(super) fn advance_close(&mut self, id: PeerId) -> bool {
-        let Some(peer) =
-            self.peers.live(id).filter(|peer| peer.closing.is_some() && !peer.has_backlog())
-        else {
-            return false;
-        };
-        let is_settled = peer.held.is_empty()
-            && peer.offers.is_empty()
-            && peer.awaited.is_empty()
-            && peer.accepted.is_empty()
-            && peer.inbound.left == 0;
-        let (is_reading, is_sending) = match &mut peer.link {
-            Link::Verbs(link) => {
-                if link.say_goodbye_if_unused() {
-                    return self.finish_close(id);
-                }
-                (link.is_reading(), link.is_sending())
-            }
-            _ => (false, false),
-        };
+        let Some((peer, io)) = self.peers.with_io(id) else { return false };
         match peer.closing {
-            Some(Closing { sent: false, received, .. })
-                if !is_reading && (received || is_settled) =>
-            {
-                self.settle();
-                self.reply(id, Job::bare(Header::with(Kind::Close, 0)));
-                self.peers[id.index()].closing.get_or_insert_default().sent = true;
+            None => false,
+            _ if peer.has_backlog() => false,
+            _ if peer.link.say_goodbye_if_unused(io) => self.finish_close(id),
+            Some(Closing { sent: false, received, .. }) if received || peer.is_settled() => {
+                peer.send_close(Header::with(Kind::Close, 0));
                 true
             }
-            Some(Closing { sent: true, received: true, .. }) if !is_sending => {
+            Some(Closing { sent: true, received: true, .. }) if !peer.link.is_sending() => {
                 self.finish_close(id)
             }
             _ => false,
@@ -203,7 +166,7 @@ impl Engine {
     }
 
     fn finish_close(&mut self, id: PeerId) -> bool {
-        self.peers[id.index()].closing.get_or_insert_default().received = true;
+        self.peers[id].closing.get_or_insert_default().received = true;
         self.take_down(id, Error::new(ErrorKind::Closed, ""));
         false
     }
@@ -211,23 +174,19 @@ impl Engine {
     /// Ends an endpoint whose link has failed, after taking what the peer had already sent.
     #[cold]
     pub(super) fn lose(&mut self, id: PeerId, cause: Error) -> Error {
-        for _ in 0..1 << 16 {
-            let Some(peer) = self.peers.live(id) else { break };
-            let activity = peer.liveness.activity;
-            let more = match peer.link {
-                _ if cause.kind() == ErrorKind::Protocol => break,
-                Link::Tcp(_) => {
-                    self.read_stream(id).inspect(|&more| self.peers[id.index()].hot |= more)
-                }
-                Link::Shm(_) => self.take_pieces(id, self.operations.news),
-                _ => {
-                    self.poll_adapters();
-                    Ok(false)
-                }
+        for _ in 0..if cause.kind() == ErrorKind::Protocol { 0 } else { 1 << 16 } {
+            let Some(activity) = self.peers.live(id).map(|peer| peer.liveness.activity) else {
+                break;
             };
-            if more.is_err()
-                || self.peers.live(id).is_none_or(|peer| peer.liveness.activity == activity)
-            {
+            // The socket most likely fails again.
+            let is_broken = self
+                .read_socket(id, Interest::empty())
+                .is_err_and(|it| it.kind() == ErrorKind::Protocol);
+            self.poll_adapters();
+            let is_broken = is_broken
+                || self.peers.live(id).is_none()
+                || self.take_pieces(id, self.operations.news).is_err();
+            if is_broken || self.peers[id].liveness.activity == activity {
                 break;
             }
         }
@@ -241,17 +200,11 @@ impl Engine {
     /// Stops the link, and then fails all that used it. Returns what operations now report.
     #[cold]
     pub(super) fn take_down(&mut self, id: PeerId, cause: Error) -> Error {
-        self.check_watches();
-        let Some(peer) = self.peers.live(id) else { return cause };
-        peer.tally = peer.tally();
-        let link = replace(&mut peer.link, Link::Down);
-        if let Some(socket) = link.socket() {
-            self.mailbox.descriptors.remove(socket);
-        }
-        self.streams -= usize::from(matches!(link, Link::Tcp(_)));
-        link.stop(&mut self.fabric);
+        self.watches.check(&mut self.operations);
+        let Some((peer, io)) = self.peers.with_io(id) else { return cause };
+        peer.link.shut_down(io);
 
-        let has_closed = peer.closing.as_ref().is_some_and(|closing| closing.received);
+        let has_closed = peer.has_closed();
         let error = match peer.error.take().filter(|_| has_closed) {
             Some(error) => error,
             None => cause.context(format_args!("lost the endpoint to {}", peer.info)),
@@ -262,21 +215,20 @@ impl Engine {
             _ => tracing::info!("{error}"),
         });
         peer.stop(error.clone());
-        peer.window.close(&mut self.budget);
-        (peer.current, peer.replies, peer.requests, peer.awaited) = Default::default();
-        (peer.held, peer.offers, peer.accepted, peer.holds, peer.unpacked) = Default::default();
-        if let Some(partial) = peer.inbound.abandon() {
-            self.discard(partial);
+        peer.offers.window.close(&mut self.inbox.budget);
+        peer.clear();
+        if let Some(partial) = peer.payload.abandon() {
+            self.inbox.discard(partial, &mut self.peers, &mut self.operations);
         }
-        self.void_offers(id, &error);
+        self.inbox.void_offers(id, &error, &mut self.peers);
         self.operations
-            .pending_on(id)
+            .take_pending_on(id)
             .into_iter()
             .for_each(|operation| self.end_with_peer(id, operation));
         self.operations.news += 1;
-        self.busy = true;
-        self.disarm();
-        if self.peers[id.index()].handles == 0 {
+        self.is_busy = true;
+        self.peers.io.disarm();
+        if self.peers[id].handles == 0 {
             self.forget(id);
         }
         error
@@ -284,7 +236,7 @@ impl Engine {
 
     /// Ends an operation of a peer whose link is down.
     fn end_with_peer(&mut self, id: PeerId, operation: OperationId) {
-        let peer = &self.peers[id.index()];
+        let peer = &self.peers[id];
         let Some((purpose, error)) = self
             .operations
             .pending(operation)
@@ -305,19 +257,5 @@ impl Engine {
             (Purpose::Posted, _) => self.cancel(operation, error),
             _ => self.operations.fail(operation, error),
         }
-    }
-}
-
-impl Peer {
-    /// A verbs link keeps its own.
-    fn tally(&self) -> Tally {
-        if let Link::Verbs(link) = &self.link { link.tally() } else { self.tally }
-    }
-
-    /// Refuses new operations, on mapped regions too.
-    fn stop(&mut self, error: Error) {
-        self.error.get_or_insert(error);
-        self.clear = false;
-        self.unpacked.values().for_each(|key| key.end());
     }
 }

@@ -7,14 +7,16 @@
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
+use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use super::accept::HandshakeEvent;
 use super::peer::PeerId;
 use super::token;
 use crate::Result;
-use crate::memory::grant::Observer;
+use crate::memory::grant::{Grant, Observer};
+use crate::protocol::frame::Terms;
 use crate::sys::{EventFd, Interest, Poller, Timer, lock};
 
 /// How long gathered frames may wait, and how soon an absent owner is first missed.
@@ -30,7 +32,11 @@ pub(crate) mod attention {
 pub(crate) enum Mail {
     Handshake(HandshakeEvent),
     /// A grant has ended that this peer holds under this handle.
-    Retired(PeerId, u64),
+    Retired(PeerId, u32),
+    /// The grant that a peer's unpack request with this id names has been registered.
+    Registered(PeerId, u32, Arc<Grant>, Box<Result<Terms>>),
+    /// This peer's link wants a turn.
+    Link(PeerId),
 }
 
 pub(crate) struct Mailbox {
@@ -47,7 +53,7 @@ pub(crate) struct Mailbox {
     pub(crate) watching: AtomicBool,
     pub(crate) ticks: Timer,
     /// All that the engine waits for.
-    pub(crate) descriptors: Poller,
+    pub(crate) descriptors: Arc<Poller>,
     /// Wakes the thread that sleeps on `descriptors`, when another has taken its news.
     pub(crate) sleeper: EventFd,
     /// `None` once the engine has stopped.
@@ -69,7 +75,7 @@ impl Mailbox {
             hurried: AtomicBool::new(false),
             watching: AtomicBool::new(true),
             ticks: Timer::new()?,
-            descriptors: Poller::new()?,
+            descriptors: Arc::new(Poller::new()?),
             sleeper: EventFd::new()?,
             mail: Mutex::new(Some(Vec::new())),
             mail_bell: EventFd::new()?,
@@ -133,6 +139,19 @@ impl Mailbox {
         }
     }
 
+    /// Has a peer's link given a turn when it is woken.
+    pub(super) fn waker_for(self: &Arc<Self>, peer: PeerId) -> Waker {
+        struct ForLink(Weak<Mailbox>, PeerId);
+
+        impl Wake for ForLink {
+            fn wake(self: Arc<Self>) {
+                self.0.upgrade().inspect(|mailbox| mailbox.post(Mail::Link(self.1)));
+            }
+        }
+
+        Arc::new(ForLink(Arc::downgrade(self), peer)).into()
+    }
+
     pub(crate) fn collect(&self) -> Vec<Mail> {
         self.mail_bell.silence();
         lock(&self.mail).as_mut().map(std::mem::take).unwrap_or_default()
@@ -147,7 +166,7 @@ impl Mailbox {
 }
 
 impl Observer for Mailbox {
-    fn retired(&self, (peer, handle): (u64, u64)) {
+    fn retired(&self, (peer, handle): (u64, u32)) {
         self.post(Mail::Retired(PeerId(peer), handle));
     }
 

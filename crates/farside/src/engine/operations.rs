@@ -1,8 +1,10 @@
-//! The pool of completions.
+//! The operations in flight, by their ids.
 //!
-//! Whatever refers to an operation's buffer checks that the operation is still pending before it touches the
-//! buffer, so ending an operation is all that it takes to cancel. An operation that cannot end at once is pinned.
+//! An operation has parts, such as slices, and ends with the last. Whatever refers to its buffer checks
+//! that it is still pending before touching that, so ending it is all that it takes to cancel. One that
+//! cannot end at once is pinned.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
@@ -10,14 +12,15 @@ use std::time::Instant;
 use smallbox::SmallBox;
 use smallbox::space::S4;
 
+use super::calls::Calls;
+use super::peer::keys::UnpackedKey;
 use super::peer::{Info, PeerId};
-use super::unpacked_key::UnpackedKey;
-use crate::Error;
 use crate::connect::Incoming;
+use crate::error::Error;
 use crate::memory::shared::{Span, SpanMut};
 use crate::protocol::matching::Label;
 
-/// Names one use of an operation. A later use of the same operation has another generation.
+/// Names an operation. A later one in the same place has another generation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct OperationId {
     pub(crate) index: u32,
@@ -73,7 +76,7 @@ pub(super) enum Orphan {
     /// It waits, under this number, for another receive.
     Waiting(u32),
     /// This receive has matched it since.
-    Heir(OperationId),
+    Next(OperationId),
 }
 
 /// What most operations never need.
@@ -91,8 +94,6 @@ pub(super) struct Extra {
     pub(super) stop: Option<Error>,
     /// A send's offer that is not accepted yet.
     pub(super) offer: Option<u32>,
-    /// The offer that a receive reads for itself, and must then answer.
-    pub(super) pull: Option<u32>,
     pub(super) output: Option<Box<Output>>,
 }
 
@@ -128,6 +129,11 @@ impl Operation {
         self.state == State::Done
     }
 
+    /// Why it is being cancelled, if it is.
+    pub(super) fn stop(&self) -> Option<&Error> {
+        self.extra.stop.as_ref()
+    }
+
     pub(super) fn extra(&mut self) -> &mut Extra {
         self.has_extra = true;
         &mut self.extra
@@ -140,6 +146,10 @@ pub(super) struct Operations {
     free: Vec<u32>,
     /// Operations that have ended and whose [`Extra`] may ask for something.
     pub(super) ended: Vec<OperationId>,
+    /// By a peer's index, the operations that end with it, and some that have ended.
+    by_peer: Vec<Vec<OperationId>>,
+    pub(super) deadlines: BTreeSet<(Instant, OperationId)>,
+    pub(super) calls: Calls,
     /// Counts all that a waiter could be waiting for.
     pub(super) news: u64,
     /// Whether leaving the engine takes more than unlocking it.
@@ -154,7 +164,55 @@ impl Operations {
         let operation = &mut self.operations[index as usize];
         (operation.state, operation.purpose, operation.peer) = (State::Pending, purpose, peer);
         (operation.parts, operation.pins, operation.value) = (1, 0, 0);
-        OperationId { index, generation: operation.generation }
+        let id = OperationId { index, generation: operation.generation };
+        self.list_with(peer, id);
+        id
+    }
+
+    #[inline(always)]
+    pub(super) fn begin_receive(&mut self, source: PeerId, sink: SpanMut<'static>) -> OperationId {
+        let id = self.begin(source, Purpose::Posted);
+        self.operations[id.index as usize].sink = sink;
+        id
+    }
+
+    /// Has a receive end with the peer whose message it has matched.
+    #[inline(always)]
+    pub(super) fn tie(&mut self, id: OperationId, peer: PeerId) {
+        if self
+            .pending(id)
+            .is_some_and(|operation| std::mem::replace(&mut operation.peer, peer) != peer)
+        {
+            self.list_with(peer, id);
+        }
+    }
+
+    #[inline(always)]
+    fn list_with(&mut self, peer: PeerId, id: OperationId) {
+        match self.by_peer.get_mut(peer.index()) {
+            _ if peer == PeerId::NONE => {}
+            Some(list) if list.len() < list.capacity() => list.push(id),
+            _ => self.sweep_and_list(peer, id),
+        }
+    }
+
+    /// Sweeping out ended operations only before a list would grow keeps the cost constant.
+    #[inline(never)]
+    fn sweep_and_list(&mut self, peer: PeerId, id: OperationId) {
+        self.by_peer.resize_with(self.by_peer.len().max(peer.index() + 1), Vec::new);
+        let mut list = std::mem::take(&mut self.by_peer[peer.index()]);
+        list.retain(|&id| self.pending(id).is_some());
+        list.reserve(list.len().max(16));
+        list.push(id);
+        self.by_peer[peer.index()] = list;
+    }
+
+    pub(super) fn add_part(&mut self, id: OperationId) {
+        self.pending(id).into_iter().for_each(|operation| operation.parts += 1);
+    }
+
+    pub(super) fn set_orphan(&mut self, id: OperationId, orphan: Option<Orphan>) {
+        self.get(id).into_iter().for_each(|operation| operation.extra().orphan = orphan);
     }
 
     #[cold]
@@ -196,11 +254,11 @@ impl Operations {
         OperationId { index, generation: self.operations[index as usize].generation }
     }
 
-    pub(super) fn pending_on(&self, peer: PeerId) -> Vec<OperationId> {
-        let operations = (0..)
-            .zip(&self.operations)
-            .filter(|(_, operation)| operation.state == State::Pending && operation.peer == peer);
-        operations.map(|(index, _)| self.id_at(index)).collect()
+    /// The operations that must end with a peer.
+    pub(super) fn take_pending_on(&mut self, peer: PeerId) -> Vec<OperationId> {
+        let mut list = self.by_peer.get_mut(peer.index()).map(std::mem::take).unwrap_or_default();
+        list.retain(|&id| self.pending(id).is_some_and(|operation| operation.peer == peer));
+        list
     }
 
     /// Finishes one part, and with the last the operation.
@@ -213,9 +271,10 @@ impl Operations {
         }
     }
 
-    /// Finishes one part, which failed. The others still run their course.
-    pub(super) fn fail_part(&mut self, id: OperationId, error: Error) {
-        if let Some(operation) = self.pending(id) {
+    /// Finishes one part, which may have failed. The others still run their course.
+    #[inline]
+    pub(super) fn end_part(&mut self, id: OperationId, error: Option<Error>) {
+        if let Some((error, operation)) = error.zip(self.pending(id)) {
             operation.error.get_or_insert(error);
         }
         self.finish_part(id);

@@ -1,57 +1,52 @@
 //! One round of polling, and arming the descriptors for when nobody polls.
 
-use std::mem::{replace, take};
+use std::mem::take;
 use std::time::Instant;
 
 use super::mailbox::{Mail, attention};
-use super::peer::PeerId;
-use super::{Engine, Peers, token};
+use super::{Engine, token};
 use crate::sys::{Interest, Poller};
-use crate::transport::Link;
-use crate::transport::shm::doorbell;
-
-/// This many rings stay polled however quiet they are.
-const ALWAYS_POLLED: usize = 2;
 
 impl Engine {
     /// Does what can be done without waiting. True if that was anything.
     #[inline]
     pub(crate) fn progress(&mut self) -> bool {
-        self.waits += 1;
+        self.peers.io.polls += 1;
         let news = self.operations.news;
-        self.disarm();
-        if !self.dirty.is_empty() {
-            self.pump_all();
+        self.peers.io.disarm();
+        // A peer that could go on has had its turn in this round.
+        let has_had_turns = self.take_turns();
+        if self.peers.io.has_knocks() {
+            self.peers.answer_doorbell(&mut self.scratch.indices);
         }
-        if self.doorbell.as_ref().is_some_and(|doorbell| doorbell::has_knocks(&doorbell.page)) {
-            self.answer_doorbell();
+        if self.peers.io.fabric.is_open() {
+            self.poll_adapters();
         }
         let mut position = 0;
-        while let Some(&id) = self.hot.get(position) {
+        while let Some(&id) = self.peers.hot.get(position) {
             if self.poll_hot(id) {
                 position += 1;
             } else {
-                self.hot.swap_remove(position);
+                self.peers.hot.swap_remove(position);
             }
         }
-        if self.fabric.is_open() {
-            self.poll_adapters();
-        }
         // A system call takes as long as several messages through a ring, and news should not wait for it.
-        let has_time = self.hot.is_empty() && self.operations.news == news;
-        if self.streams > 0 && (has_time || self.waits.is_multiple_of(16)) {
+        let has_time = self.peers.hot.is_empty() && self.operations.news == news;
+        if !self.peers.io.streams.is_empty()
+            && (has_time || has_had_turns || self.peers.io.polls.is_multiple_of(16))
+        {
             self.poll_streams();
         }
         if !self.watches.is_empty() {
-            self.check_watches();
+            self.is_busy |= self.watches.check(&mut self.operations);
         }
         if !self.operations.ended.is_empty() {
             self.settle();
         }
-        if !self.dirty.is_empty() {
-            self.pump_all();
+        if !has_had_turns {
+            self.take_turns();
         }
-        take(&mut self.busy)
+        take(&mut self.is_busy)
     }
 
     /// A poll by a user's thread, which tells the service thread that it is not needed.
@@ -71,167 +66,91 @@ impl Engine {
             self.poll_descriptors();
         }
         if reasons & attention::TICK != 0 {
-            self.confirm_all();
-            self.cool_quiet_rings();
+            self.peers.confirm_all();
+            self.peers.cool_quiet();
         }
-        !self.rest.armed && self.gathering == 0 && self.progress()
+        !self.peers.io.is_armed() && self.peers.io.gathering == 0 && self.progress()
+    }
+
+    fn poll_streams(&mut self) {
+        match self.peers.io.streams.likeliest(self.peers.io.polls) {
+            Some(token) => self.on_socket(token::peer(token), Interest::empty()),
+            None => self.poll_descriptors(),
+        }
     }
 
     pub(crate) fn poll_descriptors(&mut self) {
-        self.read_muted_stream();
-        let mut ready = take(&mut self.ready);
-        self.mailbox.descriptors.poll(false, |token, events| ready.push((token, events)));
-        self.busy |= ready.len() == Poller::BATCH;
+        // This stands in for epoll's report, so that nothing which follows can take the peer for silent.
+        if let Some(token) = self.peers.io.streams.muted() {
+            self.on_socket(token::peer(token), Interest::empty());
+        }
+        let mut ready = take(&mut self.scratch.ready);
+        self.peers.io.poller.poll(false, |token, events| ready.push((token, events)));
+        self.is_busy |= ready.len() == Poller::BATCH;
         for (token, events) in ready.drain(..) {
-            self.disarm();
+            self.peers.io.disarm();
             match token {
-                token::PEER.. => self.on_socket(PeerId(token - token::PEER), events),
-                token::ADAPTER.. => self
-                    .fabric
-                    .acknowledge((token - token::ADAPTER) as usize, &self.mailbox.descriptors),
+                token::PEER.. => self.on_socket(token::peer(token), events),
+                token::ADAPTER.. => self.peers.io.fabric.acknowledge(token),
                 token::TIMER => self.on_timer(),
                 token::MAIL => self.read_mail(),
             }
         }
-        self.ready = ready;
+        self.scratch.ready = ready;
     }
 
     fn read_mail(&mut self) {
-        self.disarm();
+        self.peers.io.disarm();
         for mail in self.mailbox.collect() {
             match mail {
                 Mail::Handshake(event) => self.on_handshake(event),
-                Mail::Retired(peer, handle) => self.announce_retirement(peer, handle),
+                Mail::Retired(id, handle) => {
+                    _ = self.peers.tell(id, |peer| peer.announce_retirement(handle))
+                }
+                Mail::Registered(id, request, grant, terms) => {
+                    self.peers
+                        .tell(id, |peer| peer.answer_unpack(request, grant, *terms, &self.mailbox));
+                }
+                Mail::Link(id) => {
+                    self.is_busy = true;
+                    self.peers.mark_dirty(id);
+                }
             }
-        }
-    }
-
-    /// Has the timer fire at `when` at the latest.
-    pub(super) fn wake_at(&mut self, when: Instant) {
-        if self.timer_at.is_none_or(|set| when < set) {
-            self.timer_at = Some(when);
-            self.timer.set(Some(when.saturating_duration_since(Instant::now())));
         }
     }
 
     fn on_timer(&mut self) {
-        self.timer_at = None;
+        self.peers.io.reset_timer();
         let now = Instant::now();
-        let wanted = [self.beat_if_due(now), self.expire_deadlines(now)];
-        match wanted.into_iter().flatten().chain(self.timer_at.take()).min() {
-            Some(when) => self.wake_at(when),
-            None => self.timer.set(None),
+        if self.peers.io.fabric.is_open() {
+            // What has arrived on a rail must count before anybody is taken for silent.
+            self.poll_adapters();
         }
-    }
-
-    #[cold]
-    fn answer_doorbell(&mut self) {
-        let mut knocked = take(&mut self.knocked);
-        if let Some(doorbell) = &self.doorbell {
-            doorbell::answer(&doorbell.page, |number| knocked.push(number));
+        while let Some(token) = self.peers.io.next_alarm(now) {
+            self.review_link(token::peer(token));
         }
-        for number in knocked.drain(..) {
-            for index in (number..self.peers.capacity()).step_by(doorbell::BITS) {
-                if let Some(peer) = self.peers.get(index) {
-                    self.heat(peer.id);
-                }
-            }
-        }
-        self.knocked = knocked;
-    }
-
-    /// Has a peer's ring, or its stream's buffer, polled.
-    pub(super) fn heat(&mut self, id: PeerId) {
-        let Some(peer) = self.peers.live(id) else { return };
-        if let Link::Shm(link) = &peer.link {
-            link.start_polling();
-        }
-        if !replace(&mut peer.hot, true) {
-            self.hot.push(id);
-        }
-        self.disarm();
-    }
-
-    fn cool_quiet_rings(&mut self) {
-        if self.hot.len() > ALWAYS_POLLED {
-            self.cool(|heard| !heard);
-        }
-    }
-
-    fn cool(&mut self, should: impl Fn(bool) -> bool) {
-        self.hot.retain(|&id| {
-            let Some(peer) = self.peers.live(id) else { return false };
-            if let Link::Shm(link) = &peer.link
-                && should(take(&mut peer.liveness.heard.1))
-            {
-                peer.hot = !link.stop_polling();
-            }
-            peer.hot
-        });
-    }
-
-    fn confirm_all(&mut self) {
-        for id in self.unconfirmed.drain(..) {
-            if let Some(peer) = self.peers.live(id) {
-                peer.unconfirmed = false;
-                if let Link::Shm(link) = &peer.link {
-                    link.confirm();
-                }
-            }
+        for when in [self.beat_if_due(now), self.expire_deadlines(now)].into_iter().flatten() {
+            self.peers.io.wake_at(when);
         }
     }
 
     /// Makes every event ready a descriptor. False if there is work to do first.
     pub(super) fn arm(&mut self) -> bool {
-        if self.rest.armed {
+        if self.peers.io.is_armed() {
             return true;
         }
         self.settle();
-        self.pump_all();
-        self.confirm_all();
-        self.cool(|_| true);
-        self.unmute();
-        let quiet = self.hot.is_empty()
+        let is_unfinished = self.take_turns();
+        let peers = &mut self.peers;
+        peers.confirm_all();
+        peers.cool(|_| true);
+        peers.io.streams.unmute(&peers.io.poller);
+        let is_quiet = !is_unfinished
+            && peers.hot.is_empty()
             && self.operations.ended.is_empty()
-            && self.await_room()
-            && self.fabric.arm();
-        if !quiet || !self.arm_watches() {
-            return false;
-        }
-        if let Some(doorbell) =
-            self.doorbell.as_ref().filter(|doorbell| !doorbell::fall_asleep(&doorbell.page))
-        {
-            doorbell::wake_up(&doorbell.page);
-            return false;
-        }
-        (self.rest.armed, self.rest.fenced_sends) = (true, 0);
-        true
-    }
-
-    /// Asks for an event when a link that is full has room. False if one has already.
-    fn await_room(&mut self) -> bool {
-        self.dirty.iter().all(|&id| match self.peers.live(id).map(|peer| &mut peer.link) {
-            Some(Link::Shm(link)) => link.await_room(),
-            Some(Link::Tcp(link)) => {
-                self.mailbox.descriptors.change(
-                    link.socket(),
-                    token::PEER + id.0,
-                    Interest::IN | Interest::OUT,
-                );
-                true
-            }
-            _ => true,
-        })
-    }
-
-    /// Called on whatever could leave an event unnoticed unless somebody polls.
-    #[inline(always)]
-    pub(super) fn disarm(&mut self) {
-        if self.rest.armed {
-            (self.rest.armed, self.operations.aftermath) = (false, true);
-            if let Some(doorbell) = &self.doorbell {
-                doorbell::wake_up(&doorbell.page);
-            }
-        }
+            && peers.await_room();
+        is_quiet
+            && self.watches.arm(&self.mailbox, &mut self.operations, &mut peers.io)
+            && peers.io.arm()
     }
 }

@@ -4,10 +4,11 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::operations::{Completion, Extra, OperationId, Output, Purpose, Retained};
-use super::outbound::Job;
-use super::{Call, Engine, Peers};
+use super::peer::PeerId;
+use super::peer::control::Frame;
+use super::{Call, Engine};
+use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::frame::{Header, Kind};
-use crate::{Error, ErrorKind, Result};
 
 /// How long an overdue operation that cannot be cancelled may stand still before its endpoint is ended.
 const GRACE: Duration = Duration::from_secs(1);
@@ -50,7 +51,7 @@ impl Engine {
     fn free_extra(&mut self, id: OperationId) -> Option<Box<Output>> {
         let mut extra = self.operations.take_extra(id.index);
         if let Some(deadline) = extra.deadline {
-            self.deadlines.remove(&(deadline, id));
+            self.operations.deadlines.remove(&(deadline, id));
         }
         let output = extra.output.take();
         if extra.retained.is_some() || extra.waker.is_some() {
@@ -60,13 +61,13 @@ impl Engine {
     }
 
     fn leave_for_later(&mut self, leftover: Extra) {
-        self.rest.leftovers.push(leftover);
+        self.waiters.leftovers.push(leftover);
         self.operations.aftermath = true;
     }
 
     /// An operation that is done already, so that a callback can run in its turn like any other.
     pub(crate) fn done_operation(&mut self, result: Result<u64>) -> OperationId {
-        let id = self.operations.begin(super::PeerId::NONE, Purpose::Plain);
+        let id = self.operations.begin(PeerId::NONE, Purpose::Plain);
         if let Some(operation) = self.operations.get(id) {
             (operation.value, operation.error) = (*result.as_ref().unwrap_or(&0), result.err());
         }
@@ -80,20 +81,17 @@ impl Engine {
         while let Some(&id) = self.operations.ended.get(position) {
             position += 1;
             let Some(operation) = self.operations.get(id) else { continue };
-            let (peer, extra) = (operation.peer, operation.extra());
-            let (waker, pull, orphan, detached) =
-                (extra.waker.take(), extra.pull.take(), extra.orphan.take(), extra.detached);
+            let extra = operation.extra();
+            let (waker, orphan, detached) =
+                (extra.waker.take(), extra.orphan.take(), extra.detached);
             if std::mem::take(&mut extra.has_callback) {
-                self.calls.push_back(Call::Completed(id));
+                self.operations.calls.push(Call::Completed(id));
             }
             if waker.is_some() {
                 self.leave_for_later(Extra { waker, ..Extra::default() });
             }
-            if let Some(offer) = pull {
-                self.answer_offer(peer, offer, 0, None);
-            }
             if let Some(orphan) = orphan {
-                self.bequeath(id, orphan);
+                self.inbox.pass_on(id, orphan, &mut self.operations);
             }
             if detached {
                 self.throw_away(id);
@@ -123,13 +121,14 @@ impl Engine {
         match self.operations.pending(id) {
             Some(operation) => operation.extra().has_callback = true,
             None => {
-                self.calls.push_back(Call::Completed(id));
+                self.operations.calls.push(Call::Completed(id));
                 self.operations.news += 1;
             }
         }
     }
 
-    /// Ends an operation with `why`, now if that is possible. Otherwise it runs to its end.
+    /// Ends an operation with `why`, now if that is possible. Otherwise a put or a get ends with its
+    /// slices in flight, and a message that is moving runs to its end.
     pub(crate) fn cancel(&mut self, id: OperationId, why: Error) {
         let Some(operation) = self.operations.pending(id) else { return };
         let peer = operation.peer;
@@ -137,21 +136,21 @@ impl Engine {
             .peers
             .live(peer)
             .and_then(|peer| peer.current.as_ref())
-            .is_some_and(|work| work.operation == id);
+            .is_some_and(|current| current.operation() == id);
         if operation.pins == 0 && !is_current {
             if operation.purpose == Purpose::Posted {
-                self.receives.remove(id.index);
+                self.inbox.receives.remove(id.index);
             }
             self.handshakes.cancel(id);
             self.operations.fail(id, why);
-        } else if let Some(offer) = operation.extra().offer
-            && operation.extra().stop.replace(why).is_none()
-        {
-            self.request(
-                peer,
-                OperationId::NONE,
-                Job::bare(Header::with(Kind::Withdraw, offer.into())),
-            );
+            // A signal or a flush may have been waiting for it.
+            self.peers.mark_dirty(peer);
+        } else if operation.extra().stop.replace(why).is_none() {
+            if let Some(offer) = operation.extra().offer {
+                self.peers.tell(peer, |peer| {
+                    peer.request(Frame::bare(Header::with(Kind::Withdraw, offer.into())))
+                });
+            }
             self.launch(peer, OperationId::NONE);
         }
     }
@@ -173,7 +172,7 @@ impl Engine {
         let extra = operation.extra();
         (extra.detached, extra.retained) = (true, retained);
         match operation.purpose {
-            Purpose::Matched => self.give_back(id),
+            Purpose::Matched => self.inbox.give_back(id, &mut self.peers, &mut self.operations),
             Purpose::Posted | Purpose::Waiting | Purpose::Ending => {
                 self.cancel(id, Error::new(ErrorKind::Cancelled, ""))
             }
@@ -194,8 +193,7 @@ impl Engine {
     pub(super) fn dispose(&mut self, output: Output) {
         match output {
             Output::Endpoint(info) => self.drop_handle(info.id),
-            Output::UnpackedKey(key) if key.holds() => self.end_key(key.peer, key.handle),
-            Output::UnpackedKey(_) => {}
+            Output::UnpackedKey(key) => _ = self.peers.tell(key.peer, |peer| peer.drop_key(&key)),
             Output::Caller(listener, incoming) => {
                 self.handshakes.put_back(listener, incoming, &mut self.operations)
             }
@@ -205,19 +203,19 @@ impl Engine {
     pub(crate) fn set_deadline(&mut self, id: OperationId, deadline: Instant) {
         let Some(operation) = self.operations.pending(id) else { return };
         if let Some(old) = operation.extra().deadline.replace(deadline) {
-            self.deadlines.remove(&(old, id));
+            self.operations.deadlines.remove(&(old, id));
         }
-        self.deadlines.insert((deadline, id));
-        self.wake_at(deadline);
+        self.operations.deadlines.insert((deadline, id));
+        self.peers.io.wake_at(deadline);
     }
 
     /// Returns the next deadline.
     pub(super) fn expire_deadlines(&mut self, now: Instant) -> Option<Instant> {
-        while let Some(&(deadline, id)) = self.deadlines.first() {
+        while let Some(&(deadline, id)) = self.operations.deadlines.first() {
             if deadline > now {
                 return Some(deadline);
             }
-            self.deadlines.pop_first();
+            self.operations.deadlines.pop_first();
             let Some(peer) = self.operations.pending(id).map(|operation| operation.peer) else {
                 continue;
             };

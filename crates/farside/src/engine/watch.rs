@@ -4,10 +4,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Engine;
-use super::operations::{OperationId, Purpose};
+use super::mailbox::Mailbox;
+use super::operations::{OperationId, Operations, Purpose};
 use super::peer::PeerId;
+use crate::error::Result;
+use crate::memory::atomic::Until;
 use crate::memory::backing::{Memory, Sleeper};
-use crate::{Result, Until};
+use crate::transport::io::Io;
 
 /// Only a signal wakes a sleeper. For other writes, it looks again after pauses that grow between these.
 const PAUSES: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(20));
@@ -31,6 +34,44 @@ impl Watches {
     pub(super) fn is_empty(&self) -> bool {
         self.list.is_empty()
     }
+
+    /// Ends the waits whose words are as wanted. True if there was one.
+    pub(super) fn check(&mut self, operations: &mut Operations) -> bool {
+        let news = operations.news;
+        self.list.retain(|watch| {
+            let Some(operation) = operations.pending(watch.operation) else { return false };
+            let Some(word) =
+                watch.memory.load(watch.offset).filter(|&word| watch.until.holds(word))
+            else {
+                return true;
+            };
+            operation.value = word;
+            operations.finish_part(watch.operation);
+            false
+        });
+        operations.news != news
+    }
+
+    /// Asks to be woken by signals. False if a wait has ended meanwhile.
+    ///
+    /// A peer looks for sleepers without a fence after its signal, so it can miss one that is just
+    /// going to sleep. The first pause bounds what that costs.
+    pub(super) fn arm(
+        &mut self,
+        worker: &Arc<Mailbox>,
+        operations: &mut Operations,
+        io: &mut Io,
+    ) -> bool {
+        if self.is_empty() {
+            return true;
+        }
+        for watch in &mut self.list {
+            watch.sleeper.get_or_insert_with(|| Sleeper::new(watch.memory.clone(), worker.clone()));
+        }
+        io.wake_at(Instant::now() + self.pause);
+        self.pause = (self.pause * 2).min(PAUSES.1);
+        !self.check(operations)
+    }
 }
 
 impl Engine {
@@ -43,8 +84,8 @@ impl Engine {
         until: Until,
     ) -> Result<OperationId> {
         let is_met = memory.load(offset).is_some_and(|word| until.holds(word));
-        if peer != PeerId::NONE && !is_met && self.peers[peer.index()].is_down() {
-            self.peers[peer.index()].check()?;
+        if peer != PeerId::NONE && !is_met && self.peers[peer].is_down() {
+            self.peers[peer].check()?;
         }
         let operation = self.operations.begin(peer, Purpose::Waiting);
         self.watches.list.push(Watch {
@@ -55,42 +96,8 @@ impl Engine {
             sleeper: None,
         });
         self.watches.pause = PAUSES.0;
-        self.disarm();
-        self.check_watches();
+        self.peers.io.disarm();
+        self.is_busy |= self.watches.check(&mut self.operations);
         Ok(operation)
-    }
-
-    pub(super) fn check_watches(&mut self) {
-        self.watches.list.retain(|watch| {
-            let Some(operation) = self.operations.pending(watch.operation) else { return false };
-            let Some(word) =
-                watch.memory.load(watch.offset).filter(|&word| watch.until.holds(word))
-            else {
-                return true;
-            };
-            (operation.value, self.busy) = (word, true);
-            self.operations.finish_part(watch.operation);
-            false
-        });
-    }
-
-    /// Asks to be woken by signals. False if a wait has ended meanwhile.
-    ///
-    /// A peer looks for sleepers without a fence after its signal, so it can miss one that is just
-    /// lying down. The first pause bounds what that costs.
-    pub(super) fn arm_watches(&mut self) -> bool {
-        if self.watches.is_empty() {
-            return true;
-        }
-        for watch in &mut self.watches.list {
-            watch
-                .sleeper
-                .get_or_insert_with(|| Sleeper::new(watch.memory.clone(), self.mailbox.clone()));
-        }
-        let (news, pause) = (self.operations.news, self.watches.pause);
-        self.check_watches();
-        self.watches.pause = (pause * 2).min(PAUSES.1);
-        self.wake_at(Instant::now() + pause);
-        self.operations.news == news
     }
 }

@@ -5,9 +5,10 @@ use std::io::Read;
 use super::{Node, stream};
 use crate::Access;
 use crate::memory::shared::Span;
-use crate::protocol::frame::{HEADER, Header, Kind};
+use crate::protocol::frame::{HEADER, Header, Kind, MOST_UNPACKS};
 use crate::transport::Link;
-use crate::transport::shm::{MOST_DESCRIPTORS, ShmLink};
+use crate::transport::link::Driver;
+use crate::transport::shm::ShmLink;
 
 fn settle(nodes: &[&Node]) {
     for _ in 0..20 {
@@ -53,7 +54,7 @@ fn a_stream_whose_requests_wait_for_replies_still_pings() {
     let (link, mut far) = stream(64 << 10);
     let node = Node::new(link, 0);
     let key = node.worker.context().region(0, Access::READ).unwrap().key();
-    let _held: Vec<_> = (0..=MOST_DESCRIPTORS).map(|_| node.endpoint.start_unpack(&key)).collect();
+    let _held: Vec<_> = (0..=MOST_UNPACKS).map(|_| node.endpoint.start_unpack(&key)).collect();
     settle(&[&node]);
     _ = far.read_to_end(&mut Vec::new());
     node.beat();

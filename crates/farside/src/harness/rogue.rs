@@ -12,6 +12,7 @@ use super::{Node, assert_fit_for_a_terminal, stream};
 use crate::memory::shared::Span;
 use crate::protocol::frame::{Header, Kind};
 use crate::transport::Link;
+use crate::transport::link::Driver;
 use crate::transport::shm::ShmLink;
 use crate::{
     Access, Atomic, Error, Key, Local, Message, Outcome, Region, RemoteRegion, Request, Signal, Tag,
@@ -112,7 +113,7 @@ impl Rogue {
                 }
             }
             Self::Ring(link) => {
-                link.send(header, Span::of(payload), &mut None);
+                _ = link.send(header, Span::of(payload), &mut None);
             }
         }
     }
@@ -134,8 +135,8 @@ impl Rogue {
             Self::Stream(socket) => _ = socket.read_to_end(&mut Vec::new()),
             Self::Ring(link) => {
                 _ = link.read_socket();
-                while let Ok(Some(len)) = link.peek().map(|piece| piece.map(|it| it.bytes.len())) {
-                    link.consume(len);
+                while let Ok(Some(len)) = link.peek(0).map(|piece| piece.map(|it| it.bytes.len())) {
+                    link.consume(len, true);
                 }
             }
         }

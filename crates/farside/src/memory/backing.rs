@@ -10,7 +10,7 @@ use slab::Slab;
 use super::atomic::Update;
 use super::executor::Executor;
 use super::grant::Observer;
-use super::registry::Registry;
+use super::registry::{Registered, Registry};
 use super::shared::{Span, SpanMut, Window};
 use crate::sys::{Creator, Fd, Mapping, Pages, lock};
 use crate::transport::verbs::route::Adapter;
@@ -23,8 +23,7 @@ pub(super) const STATUS: usize = 4096;
 pub(crate) struct Memory {
     // Dropped before the storage.
     executor: Option<Executor>,
-    registry: Registry,
-    storage: Storage,
+    bytes: Registered<Storage>,
     pub(super) len: usize,
     pub(super) is_revocable: bool,
     /// The adapters through which peers may reach it. Empty for all.
@@ -90,9 +89,8 @@ impl Memory {
     ) -> Self {
         Self {
             executor: None,
-            // SAFETY: moving the storage does not move its bytes, and it is dropped after the registry.
-            registry: unsafe { Registry::new(storage.span().first(len), false) },
-            storage,
+            // SAFETY: moving the storage does not move its bytes.
+            bytes: unsafe { Registered::new(storage.span().first(len).extend(), storage) },
             len,
             is_revocable,
             devices,
@@ -108,7 +106,7 @@ impl Memory {
         adapter: &Arc<Adapter>,
         config: &Config,
     ) -> Result<()> {
-        let words = self.storage.span().get(0, self.len.max(1).next_multiple_of(8));
+        let words = self.bytes.storage.span().get(0, self.len.max(1).next_multiple_of(8));
         let words = words.filter(|words| words.address().is_multiple_of(8)).ok_or_else(|| {
             Error::new(
                 ErrorKind::Misaligned,
@@ -122,7 +120,12 @@ impl Memory {
 
     #[inline(always)]
     pub(super) fn span(&self) -> SpanMut<'_> {
-        self.registry.span()
+        self.registry().span()
+    }
+
+    #[inline(always)]
+    pub(super) fn registry(&self) -> &Registry {
+        &self.bytes.registry
     }
 
     /// The adapter that runs the atomics, unless the CPU does.
@@ -147,11 +150,11 @@ impl Memory {
     }
 
     pub(super) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        if let Storage::Shared(_, fd) = &self.storage { Some(fd.as_fd()) } else { None }
+        if let Storage::Shared(_, fd) = &*self.bytes.storage { Some(fd.as_fd()) } else { None }
     }
 
     fn status(&self) -> SpanMut<'_> {
-        match &self.storage {
+        match &*self.bytes.storage {
             Storage::Shared(window, _) => window.span().skip(self.status_offset()).first(STATUS),
             _ => Span::EMPTY,
         }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use foldhash::HashMap;
 
 use super::local::sealed::{Read, Stable, Write};
-use super::registry::Registry;
+use super::registry::Registered;
 use super::shared::{Span, SpanMut};
 use crate::sys::{Creator, HUGE_PAGE, Mapping, Pages, lock};
 use crate::{Error, ErrorKind, Result};
@@ -36,11 +36,7 @@ struct Piece {
     offset: usize,
 }
 
-struct Block {
-    // Dropped before the storage.
-    registry: Registry,
-    _storage: Box<dyn Send + Sync>,
-}
+type Block = Registered<dyn Send + Sync>;
 
 /// Buffers in size classes, cut from blocks that are mapped on demand.
 pub(crate) struct Pool {
@@ -95,8 +91,8 @@ impl Pool {
         }
         let mapping = Mapping::private(size, Pages { huge: size >= HUGE_PAGE, node: self.node })?;
         // SAFETY: the mapping has at least `size` zeroed bytes, and the block keeps it.
-        let registry = unsafe { Registry::new(Span::new(mapping.start(), size), true) };
-        let block = Arc::new(Block { registry, _storage: Box::new(mapping) });
+        let block: Arc<Block> =
+            Arc::new(unsafe { Registered::new(Span::new(mapping.start(), size), mapping) });
         let others = (1..size / class)
             .rev()
             .map(|index| Piece { block: block.clone(), offset: index * class });
@@ -120,11 +116,12 @@ impl Shelves {
         let before = self.total;
         for (class, pieces) in &mut self.free {
             let mut idle = HashMap::<_, usize>::default();
-            pieces
-                .iter()
-                .for_each(|piece| *idle.entry(Arc::as_ptr(&piece.block)).or_default() += class);
+            pieces.iter().for_each(|piece| {
+                *idle.entry(Arc::as_ptr(&piece.block).addr()).or_default() += class
+            });
             pieces.retain(|piece| {
-                let is_idle = idle[&Arc::as_ptr(&piece.block)] == piece.block.registry.span().len();
+                let is_idle =
+                    idle[&Arc::as_ptr(&piece.block).addr()] == piece.block.registry.span().len();
                 self.total -= if is_idle { *class } else { 0 };
                 !is_idle
             });
@@ -156,15 +153,8 @@ impl Buf {
         let len = bytes.len();
         let start = NonNull::new(bytes.as_mut_ptr()).unwrap_or(NonNull::dangling());
         // SAFETY: the block keeps the vector, and nothing touches that until it is dropped.
-        let registry = unsafe { Registry::new(Span::new(start, len), true) };
-        Self {
-            piece: Piece {
-                block: Arc::new(Block { registry, _storage: Box::new(bytes) }),
-                offset: 0,
-            },
-            len,
-            origin: None,
-        }
+        let block = Arc::new(unsafe { Registered::new(Span::new(start, len), bytes) });
+        Self { piece: Piece { block, offset: 0 }, len, origin: None }
     }
 
     /// Shortens the buffer to at most `len` bytes.

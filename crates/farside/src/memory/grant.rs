@@ -13,7 +13,7 @@ use zerocopy::FromZeros;
 
 use super::atomic::Update;
 use super::backing::Memory;
-use super::registry::register;
+use super::registry::{Granted, SHIFT_UNIT, register};
 use super::shared::SpanMut;
 use crate::protocol::frame::{Refusal, Terms};
 use crate::sys::{lock, random};
@@ -23,7 +23,7 @@ use crate::{Access, Key, Result};
 /// A worker, as memory tells it of events from any thread.
 pub(crate) trait Observer: Send + Sync {
     /// The grant has ended that was held under this name.
-    fn retired(&self, name: (u64, u64));
+    fn retired(&self, name: (u64, u32));
     fn signalled(&self);
 }
 
@@ -37,8 +37,9 @@ pub(crate) struct Grants {
 }
 
 pub(crate) struct Grant {
-    // Its registrations are dropped before the memory.
     state: Mutex<State>,
+    /// Held while it is being registered, which no engine may wait for.
+    registering: Mutex<()>,
     pub(crate) memory: Arc<Memory>,
     pub(crate) access: Access,
     pub(crate) len: usize,
@@ -55,7 +56,7 @@ pub(crate) struct Grant {
 
 #[derive(Default)]
 struct State {
-    holders: Slab<(Arc<dyn Observer>, (u64, u64))>,
+    holders: Slab<(Arc<dyn Observer>, (u64, u32))>,
     /// By the adapter's index.
     registrations: Vec<(usize, Registration)>,
     /// The offset of its status word.
@@ -84,10 +85,11 @@ impl Grants {
         let key = Key { incarnation: self.incarnation, id: std::array::from_fn(|i| hash[i]) };
         // Multiples of 1 GiB keep the address's offset in a page of any size.
         let shift =
-            u64::from_le_bytes(std::array::from_fn(|i| hash[16 + i])) >> 2 & !((1 << 30) - 1);
+            u64::from_le_bytes(std::array::from_fn(|i| hash[16 + i])) >> 4 & !(SHIFT_UNIT - 1);
         let (state, busy, live) = (Mutex::default(), RwLock::default(), AtomicBool::new(true));
         let grant = Arc::new(Grant {
             state,
+            registering: Mutex::default(),
             memory: memory.clone(),
             access,
             len,
@@ -110,8 +112,8 @@ impl Grants {
     }
 
     /// Ends a grant and tells its holders. With `at_once` adapters lose their access now. Otherwise they
-    /// keep it until the holders have heard, so that an operation under way does not fail its endpoint.
-    pub(super) fn end(&self, grant: &Grant, at_once: bool) {
+    /// keep it until the holders have heard, so that an operation under way does not fail its queue pair.
+    pub(super) fn end(&self, grant: &Grant, at_once: bool) -> Result<()> {
         lock(&self.table).remove(&grant.key.id);
         let mut state = lock(&grant.state);
         grant.live.store(false, Release);
@@ -119,11 +121,12 @@ impl Grants {
             grant.memory.unmark(mark);
         }
         state.holders.iter().for_each(|(_, (holder, name))| holder.retired(*name));
-        if at_once {
-            state.registrations.clear();
-        }
+        grant.memory.registry().forget_grant(grant.shift);
+        let registrations =
+            if at_once { std::mem::take(&mut state.registrations) } else { Vec::new() };
         drop(state);
         drop(grant.busy.write());
+        grant.deregister(registrations)
     }
 }
 
@@ -142,6 +145,16 @@ impl Grant {
         self.live.load(Acquire)
     }
 
+    /// Whether nothing may use the range once the grant has ended, not even what is under way.
+    pub(crate) fn is_revocable(&self) -> bool {
+        self.memory.is_revocable
+    }
+
+    /// The range, for finishing what had started before the grant ended. `None` if it is revocable.
+    pub(crate) fn lasting_span(&self) -> Option<SpanMut<'_>> {
+        (!self.is_revocable()).then(|| self.span())
+    }
+
     /// Lets `work` use the range, unless the grant has ended. A revocation waits for it.
     #[inline(always)]
     pub(crate) fn with<R>(&self, work: impl FnOnce(SpanMut<'_>) -> R) -> Option<R> {
@@ -157,10 +170,9 @@ impl Grant {
         self.with(|_| self.memory.update(self.offset + offset, update))
     }
 
-    /// The terms on which the owner's CPU serves a holder.
-    pub(crate) fn terms(&self, handle: u64) -> Terms {
+    /// The terms on which the owner's CPU serves a holder, but for the handle.
+    pub(crate) fn terms(&self) -> Terms {
         Terms {
-            handle: handle.into(),
             len: (self.len as u64).into(),
             address: (self.address() % 8).into(),
             access: self.access.bits(),
@@ -188,43 +200,83 @@ impl Grant {
         }
     }
 
-    /// Lets the holder's adapter reach the range, if the region allows that.
-    pub(crate) fn offer_registration(
+    /// Lets the holder's adapters reach the range, as far as the region allows that. Each of `rails` is
+    /// this side's adapter, and whether the holder's has atomics. It is an error only if every one fails.
+    ///
+    /// Pinning gigabytes takes seconds, so this runs outside any engine.
+    pub(crate) fn offer_registrations(
         &self,
         terms: &mut Terms,
-        adapter: &Arc<Adapter>,
-        peer_has_atomics: bool,
+        rails: &[(Arc<Adapter>, bool)],
     ) -> Result<()> {
+        let mut failure = None;
+        for (rail, (adapter, peer_has_atomics)) in rails.iter().enumerate() {
+            match self.remote_key(adapter) {
+                Ok(Some(rkey)) => {
+                    (terms.address, terms.rkeys[rail]) =
+                        ((self.address() + self.shift).into(), rkey.into());
+                    terms.rails |= 1 << rail;
+                    terms.atomic_rails |=
+                        u8::from(self.runs_atomics(adapter) && *peer_has_atomics) << rail;
+                }
+                Ok(None) => {}
+                // A device that has failed is no reason to refuse: the peer is served instead.
+                Err(error) => failure = failure.or(adapter.check_health().ok().and(Some(error))),
+            }
+        }
+        failure.filter(|_| terms.rails == 0).map_or(Ok(()), Err)
+    }
+
+    fn runs_atomics(&self, adapter: &Arc<Adapter>) -> bool {
+        self.access.contains(Access::ATOMIC)
+            && self.memory.executor().is_some_and(|own| Arc::ptr_eq(own, adapter))
+    }
+
+    fn remote_key(&self, adapter: &Arc<Adapter>) -> Result<Option<u32>> {
         let devices = &self.memory.devices;
         let is_allowed = devices.is_empty()
             || devices.iter().any(|name| name.eq_ignore_ascii_case(&adapter.name));
-        let runs_atomics = self.access.contains(Access::ATOMIC)
-            && self.memory.executor().is_some_and(|own| Arc::ptr_eq(own, adapter));
         let mut access = verbs::Access::empty();
         access.set(verbs::Access::REMOTE_READ, self.access.contains(Access::READ));
         access.set(verbs::Access::REMOTE_WRITE, self.access.contains(Access::WRITE));
-        access.set(verbs::Access::REMOTE_ATOMIC, runs_atomics);
-        let mut state = lock(&self.state);
+        access.set(verbs::Access::REMOTE_ATOMIC, self.runs_atomics(adapter));
         if !is_allowed || access.is_empty() || self.len == 0 || !self.is_live() {
-            return Ok(());
+            return Ok(None);
         }
-        let known = state.registrations.iter().find(|(index, _)| *index == adapter.index);
-        let remote = match known {
-            Some((_, registration)) => registration.remote_address(),
-            None => {
-                // SAFETY: the grant keeps the memory longer than the registration, and no reference covers a region.
-                let registration = unsafe {
-                    register(adapter, self.span().readable(), self.address() + self.shift, access)
-                }?;
-                let remote = registration.remote_address();
-                state.registrations.push((adapter.index, registration));
-                remote
-            }
-        };
-        (terms.address, terms.rkey) = (remote.address.into(), remote.key.into());
-        terms.flags |= Terms::NATIVE
-            | if runs_atomics && peer_has_atomics { Terms::NATIVE_ATOMICS } else { 0 };
-        Ok(())
+        let _registering = lock(&self.registering);
+        let is_its = |(index, _): &&(usize, Registration)| *index == adapter.index;
+        if let Some((_, known)) = lock(&self.state).registrations.iter().find(is_its) {
+            return Ok(Some(known.remote_key()));
+        }
+        let (bytes, address) = (self.span().readable(), self.address() + self.shift);
+        // SAFETY: the grant keeps the memory longer than the registration, and no reference covers a region.
+        let made =
+            unsafe { register(adapter, bytes, address, access | verbs::Access::RELAXED_ORDERING) }?;
+        let (mut state, rkey) = (lock(&self.state), made.remote_key());
+        if !self.is_live() {
+            drop(state);
+            return self.memory.registry().deregister(made).map(|()| None);
+        } else if self.len == self.memory.len {
+            let (local_key, is_writable) = (made.local_key(), access != verbs::Access::REMOTE_READ);
+            self.memory
+                .registry()
+                .share_grant(adapter, Granted { local_key, shift: self.shift, is_writable });
+        }
+        state.registrations.push((adapter.index, made));
+        Ok(Some(rkey))
+    }
+
+    fn deregister(&self, registrations: Vec<(usize, Registration)>) -> Result<()> {
+        let registry = self.memory.registry();
+        registrations.into_iter().map(|(_, it)| registry.deregister(it)).fold(Ok(()), Result::and)
+    }
+}
+
+impl Drop for Grant {
+    fn drop(&mut self) {
+        let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let registrations = std::mem::take(&mut state.registrations);
+        _ = self.deregister(registrations);
     }
 }
 
@@ -239,7 +291,7 @@ impl Hold {
     pub(crate) fn new(
         grant: Arc<Grant>,
         holder: Arc<dyn Observer>,
-        name: (u64, u64),
+        name: (u64, u32),
     ) -> Option<Self> {
         let mut state = lock(&grant.state);
         let number = grant.is_live().then(|| state.holders.insert((holder, name)))?;

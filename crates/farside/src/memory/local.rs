@@ -4,6 +4,7 @@ use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::registry::{Registered, WORTH_REGISTERING};
 use super::shared::{Span, SpanMut};
 
 /// A type that is nothing but bytes, such as a number or an array of numbers.
@@ -110,10 +111,9 @@ unsafe impl<T: Plain> Stable for Arc<[T]> {}
 unsafe impl<T: Plain> Stable for &'static [T] {}
 
 /// Memory that something else allocated, such as an array of another language.
-pub struct Foreign {
-    span: SpanMut<'static>,
-    _owner: Box<dyn Send + Sync>,
-}
+///
+/// What a long transfer registers of it with an RDMA adapter stays registered until it is dropped.
+pub struct Foreign(Box<Registered<dyn Send + Sync>>);
 
 impl Foreign {
     /// Wraps `len` bytes at `start`. `owner` is dropped, on any thread, once the library is done with them.
@@ -124,27 +124,30 @@ impl Foreign {
     /// writable with any values, and no `&` reference may cover them either.
     pub unsafe fn new(start: *mut u8, len: usize, owner: impl Send + Sync + 'static) -> Self {
         // SAFETY: the caller's promise.
-        let span =
-            NonNull::new(start).map_or(Span::EMPTY, |start| unsafe { Span::new(start, len) });
-        Self { span, _owner: Box::new(owner) }
+        Self(Box::new(unsafe {
+            let span = NonNull::new(start).map_or(Span::EMPTY, |start| Span::new(start, len));
+            Registered::new(span, owner)
+        }))
     }
 
     pub(crate) fn bytes(&self) -> SpanMut<'_> {
-        self.span
+        // A short one is most often made for a single operation.
+        let span = self.0.registry.span();
+        span.registered(span.registry().filter(|_| span.len() >= WORTH_REGISTERING))
     }
 }
 
 impl Read for Foreign {
     #[inline(always)]
     fn span(&self) -> Span<'_> {
-        self.span.readable()
+        self.bytes().readable()
     }
 }
 
 impl Write for Foreign {
     #[inline(always)]
     fn span_mut(&mut self) -> SpanMut<'_> {
-        self.span
+        self.bytes()
     }
 }
 
@@ -153,6 +156,6 @@ unsafe impl Stable for Foreign {}
 
 impl fmt::Debug for Foreign {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Foreign").field("len", &self.span.len()).finish_non_exhaustive()
+        f.debug_struct("Foreign").field("len", &self.bytes().len()).finish_non_exhaustive()
     }
 }

@@ -1,6 +1,7 @@
 //! Memory: regions that peers reach, keys to them, pooled buffers, and the local side of operations.
 
 pub(crate) mod access;
+pub(crate) mod allocator;
 pub(crate) mod atomic;
 pub(crate) mod backing;
 pub(crate) mod buf;
@@ -14,6 +15,7 @@ pub(crate) mod local;
 pub(crate) mod mapped;
 pub(crate) mod reduce;
 pub(crate) mod region;
+pub(crate) mod registrar;
 pub(crate) mod registry;
 pub(crate) mod shared;
 pub(crate) mod store_policy;

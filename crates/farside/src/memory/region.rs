@@ -204,7 +204,7 @@ impl Region {
     /// Makes a key stale. No operation that starts from now on changes or reads a byte through it.
     ///
     /// One that is under way may still finish, unless the region is [revocable](RegionBuilder::revocable).
-    /// On verbs, one that starts before its peer has heard may fail that peer's endpoint.
+    /// On verbs, one that starts before its peer has heard makes that peer set up its queue pair again.
     pub fn revoke(&self, key: &Key) -> Result<()> {
         self.memory.creator.check()?;
         let whole = Some(&self.keys.whole).filter(|whole| whole.key == *key && whole.is_live());
@@ -216,8 +216,8 @@ impl Region {
                 "cannot revoke the key: it is not of this region, or was revoked before",
             )
         })?;
-        self.keys.resources.grants.end(&grant, true);
-        Ok(())
+        let ended = self.keys.resources.grants.end(&grant, true);
+        ended.map_err(|error| error.context("the key is stale, but an adapter may still honour it"))
     }
 
     /// Copies out as many bytes from `offset` as `buffer` holds.
@@ -282,7 +282,7 @@ impl Drop for Keys {
             return std::mem::forget(self.resources.clone());
         }
         for grant in lock(&self.others).values().chain([&self.whole]) {
-            self.resources.grants.end(grant, memory.is_revocable);
+            _ = self.resources.grants.end(grant, memory.is_revocable);
         }
     }
 }

@@ -1,44 +1,80 @@
 //! Registrations with adapters. One is kept only beside the memory that it covers, so none goes stale.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::mem::ManuallyDrop;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use farside_verbs::raw::Registration;
-use farside_verbs::{self as verbs};
+use farside_verbs::Access;
+use farside_verbs::raw::{Piece, Registration};
 
-use super::buf;
 use super::shared::{Span, SpanMut};
-use crate::Result;
-use crate::error::contain_panic;
-use crate::transport::verbs::route::{Adapter, from_verbs};
+use super::{allocator, buf};
+use crate::error::{Result, contain_panic};
+use crate::sys::lock;
+use crate::transport::verbs::route::{Adapter, from_verbs, locked_memory_limit};
 
-/// After a failure, this many operations copy instead before registering is tried again.
+/// From this length on, registering memory for one operation costs less than copying it.
+pub(crate) const WORTH_REGISTERING: usize = 256 << 10;
+/// Memory is registered in parts, as it is used: of this length, or of as much more as keeps them few.
+const SHORTEST_PART: usize = 4 << 20;
+const MOST_PARTS: usize = 1024;
+/// After a failure, this many slices do without before registering is tried again.
 const RESPITE: u32 = 4096;
+/// A grant's address for adapters differs from the real one by a multiple of this, below 2^60.
+pub(super) const SHIFT_UNIT: u64 = 1 << 30;
 
-/// The registrations of a piece of memory for local use, each made when an adapter first needs it.
+/// The registrations of a piece of memory for local use. They give no peer any right.
 #[derive(Debug)]
 pub(crate) struct Registry {
     bytes: SpanMut<'static>,
-    /// Whether receivers may read messages straight out of the memory.
-    pub(crate) is_readable: bool,
+    /// The logarithm of a part's length.
+    part_bits: u32,
     first: OnceLock<Box<Entry>>,
     respite: AtomicU32,
+    /// Whether an adapter could not be made to let go of the memory.
+    is_stuck: AtomicBool,
 }
 
 #[derive(Debug)]
 struct Entry {
-    registration: Registration,
+    /// Each with a lock that is held while it is being registered.
+    parts: Box<[(OnceLock<Registration>, Mutex<()>)]>,
+    /// A packed [`Granted`], or 0.
+    granted: AtomicU64,
     adapter: Arc<Adapter>,
     next: OnceLock<Box<Entry>>,
 }
 
+/// The registration that a grant of all the memory has. Using that keeps its pages from being counted
+/// twice. If the grant ends meanwhile, the request fails with its queue pair, and is repeated.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Granted {
+    pub(super) local_key: u32,
+    pub(super) shift: u64,
+    pub(super) is_writable: bool,
+}
+
+impl Granted {
+    fn pack(self) -> u64 {
+        let high = (self.shift / SHIFT_UNIT) << 2 | u64::from(self.is_writable) << 1 | 1;
+        high << 32 | u64::from(self.local_key)
+    }
+
+    fn unpack(word: u64) -> Option<Self> {
+        let (shift, is_writable) = ((word >> 34) * SHIFT_UNIT, word >> 33 & 1 == 1);
+        (word != 0).then_some(Self { local_key: word as u32, shift, is_writable })
+    }
+}
+
 impl Registry {
     /// # Safety
-    /// The bytes must stay allocated until the registry has been dropped.
-    pub(super) unsafe fn new(bytes: SpanMut<'_>, is_readable: bool) -> Self {
+    /// The bytes must stay allocated until the registry has been dropped, or for good if
+    /// [`Self::release`] says so.
+    pub(super) unsafe fn new(bytes: SpanMut<'_>) -> Self {
+        let part = bytes.len().div_ceil(MOST_PARTS).max(SHORTEST_PART).next_power_of_two();
+        let (first, respite, is_stuck) = Default::default();
         // SAFETY: the caller's promise.
-        let bytes = unsafe { bytes.extend() };
-        Self { bytes, is_readable, first: OnceLock::new(), respite: AtomicU32::new(0) }
+        Self { bytes: unsafe { bytes.extend() }, part_bits: part.ilog2(), first, respite, is_stuck }
     }
 
     #[inline(always)]
@@ -46,56 +82,139 @@ impl Registry {
         self.bytes.registered(Some(self))
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.bytes.len()
+    /// The start of `span`, as far as one registration covers it.
+    pub(crate) fn within_part<'a>(&self, span: Span<'a>) -> Span<'a> {
+        span.first(((self.part_of(span) + 1) << self.part_bits) - self.offset_of(span))
     }
 
-    /// Whether [`Self::on`] would have to ask the adapter.
-    pub(crate) fn would_register(&self, adapter: &Arc<Adapter>) -> bool {
-        let mut entries = std::iter::successors(self.first.get(), |entry| entry.next.get());
-        self.respite.load(Relaxed) == 0 && !entries.any(|it| Arc::ptr_eq(&it.adapter, adapter))
+    /// The registration of the part that `span` starts in.
+    pub(crate) fn part(&self, adapter: &Arc<Adapter>, span: Span<'_>) -> Option<&Registration> {
+        self.entry(adapter)?.parts.get(self.part_of(span))?.0.get()
     }
 
-    /// `None` if the memory cannot be registered, and must be copied through memory that is.
-    #[inline]
-    pub(crate) fn on(&self, adapter: &Arc<Adapter>) -> Option<&Registration> {
-        let mut place = &self.first;
-        loop {
-            let entry = place.get().or_else(|| self.fill(place, adapter))?;
-            if Arc::ptr_eq(&entry.adapter, adapter) {
-                return Some(&entry.registration);
-            }
-            place = &entry.next;
-        }
-    }
-
-    #[cold]
-    #[expect(clippy::borrowed_box)]
-    fn fill<'a>(
+    /// How a request names `span`, which must be within a part, if that needs no new registration.
+    pub(crate) fn piece(
         &self,
-        place: &'a OnceLock<Box<Entry>>,
         adapter: &Arc<Adapter>,
-    ) -> Option<&'a Box<Entry>> {
-        if self.respite.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok() {
-            return None;
+        span: Span<'_>,
+        writes: bool,
+    ) -> Option<Piece> {
+        let (address, len) = (span.address(), span.len() as u32);
+        if let Some(registration) = self.part(adapter, span) {
+            return Some(Piece { address, len, key: registration.local_key() });
         }
-        let mut access = verbs::Access::LOCAL_WRITE;
-        access.set(verbs::Access::REMOTE_READ, self.is_readable);
-        // SAFETY: the bytes outlive the registry, and no peer is given the right to write them.
-        match unsafe { register(adapter, self.bytes.readable(), self.bytes.address(), access) } {
-            Ok(registration) => Some(place.get_or_init(|| {
-                Box::new(Entry { registration, adapter: adapter.clone(), next: OnceLock::new() })
-            })),
-            Err(error) => {
-                contain_panic(|| tracing::info!("a buffer will be copied: {error}"));
-                self.respite.store(RESPITE, Relaxed);
-                None
+        let granted = Granted::unpack(self.entry(adapter)?.granted.load(Relaxed))?;
+        let piece = Piece { address: address + granted.shift, len, key: granted.local_key };
+        (granted.is_writable || !writes).then_some(piece)
+    }
+
+    /// Whether to register another part. Memory that would take most of the limit is not kept registered.
+    pub(crate) fn may_grow(&self) -> bool {
+        locked_memory_limit().is_none_or(|limit| self.bytes.len() <= limit / 2)
+            && self.respite.try_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err()
+    }
+
+    /// Registers the part that `span` starts in. It takes long, and so runs outside any engine.
+    pub(crate) fn register_part(&self, adapter: &Arc<Adapter>, span: Span<'_>) -> Result<()> {
+        let part = self.part_of(span);
+        let (registration, busy) = &self.add_entry(adapter).parts[part];
+        let _busy = lock(busy);
+        if registration.get().is_none() {
+            let bytes = self.within_part(self.bytes.readable().skip(part << self.part_bits));
+            let access = Access::LOCAL_WRITE | Access::WINDOW_BIND | Access::RELAXED_ORDERING;
+            // SAFETY: the bytes outlive the registry, and no peer is given the right to write them.
+            let made = unsafe { register(adapter, bytes, bytes.address(), access) };
+            _ = registration.set(made.inspect_err(|_| self.respite.store(RESPITE, Relaxed))?);
+        }
+        Ok(())
+    }
+
+    pub(super) fn share_grant(&self, adapter: &Arc<Adapter>, granted: Granted) {
+        _ = self.add_entry(adapter).granted.compare_exchange(0, granted.pack(), Relaxed, Relaxed);
+    }
+
+    /// Stops using the registrations of the grant that has this shift.
+    pub(super) fn forget_grant(&self, shift: u64) {
+        let is_its = |word| Granted::unpack(word).is_some_and(|granted| granted.shift == shift);
+        for entry in self.entries() {
+            _ = entry.granted.try_update(Relaxed, Relaxed, |word| is_its(word).then_some(0));
+        }
+    }
+
+    /// Ends a registration of some of the memory.
+    pub(super) fn deregister(&self, registration: Registration) -> Result<()> {
+        deregister(registration).inspect_err(|_| self.is_stuck.store(true, Relaxed))
+    }
+
+    /// Ends all registrations. False if the memory must never be used again.
+    pub(super) fn release(&mut self) -> bool {
+        let mut next = self.first.take();
+        while let Some(mut entry) = next {
+            for registration in entry.parts.iter_mut().filter_map(|(part, _)| part.take()) {
+                _ = self.deregister(registration);
             }
+            next = entry.next.take();
+        }
+        !*self.is_stuck.get_mut()
+    }
+
+    fn offset_of(&self, span: Span<'_>) -> usize {
+        (span.address() - self.bytes.address()) as usize
+    }
+
+    fn part_of(&self, span: Span<'_>) -> usize {
+        self.offset_of(span) >> self.part_bits
+    }
+
+    fn entries(&self) -> impl Iterator<Item = &Entry> {
+        std::iter::successors(self.first.get(), |entry| entry.next.get()).map(|entry| &**entry)
+    }
+
+    fn entry(&self, adapter: &Arc<Adapter>) -> Option<&Entry> {
+        self.entries().find(|entry| Arc::ptr_eq(&entry.adapter, adapter))
+    }
+
+    fn add_entry(&self, adapter: &Arc<Adapter>) -> &Entry {
+        let new = || {
+            let count = self.bytes.len().div_ceil(1 << self.part_bits);
+            let (granted, next) = Default::default();
+            let parts = std::iter::repeat_with(Default::default).take(count).collect();
+            Box::new(Entry { parts, granted, adapter: adapter.clone(), next })
+        };
+        let mut entry = self.first.get_or_init(new);
+        while !Arc::ptr_eq(&entry.adapter, adapter) {
+            entry = entry.next.get_or_init(new);
+        }
+        entry
+    }
+}
+
+/// Memory with its registry. If an adapter cannot be made to let go of it, it is leaked.
+#[derive(Debug)]
+pub(super) struct Registered<S: ?Sized> {
+    pub(super) registry: Registry,
+    pub(super) storage: ManuallyDrop<S>,
+}
+
+impl<S> Registered<S> {
+    /// # Safety
+    /// The bytes must stay allocated until `storage` is dropped, wherever that is moved.
+    pub(super) unsafe fn new(bytes: SpanMut<'_>, storage: S) -> Self {
+        // SAFETY: the caller's promise, and `drop` below.
+        Self { registry: unsafe { Registry::new(bytes) }, storage: ManuallyDrop::new(storage) }
+    }
+}
+
+impl<S: ?Sized> Drop for Registered<S> {
+    fn drop(&mut self) {
+        if self.registry.release() {
+            // SAFETY: this is the field's last use.
+            unsafe { ManuallyDrop::drop(&mut self.storage) }
         }
     }
 }
 
-/// Registers `bytes` under `address`. If a limit is in the way, idle pooled memory makes room.
+/// Registers `bytes` under `address`. If a limit is in the way, what is only kept for speed makes room.
 ///
 /// # Safety
 /// The bytes must stay allocated while the adapter can reach them through the registration. If
@@ -104,17 +223,27 @@ pub(crate) unsafe fn register(
     adapter: &Adapter,
     bytes: Span<'_>,
     address: u64,
-    access: verbs::Access,
+    access: Access,
 ) -> Result<Registration> {
     // SAFETY: the caller's promise.
     let attempt = || unsafe {
         adapter.domain.register_at(bytes.start().as_ptr(), bytes.len(), address, access)
     };
+    let is_at_limit =
+        |error: &farside_verbs::Error| error.kind() == farside_verbs::ErrorKind::LimitExceeded;
     match attempt() {
-        Err(error) if error.kind() == verbs::ErrorKind::LimitExceeded && buf::trim_all() => {
-            attempt()
-        }
+        Err(error) if is_at_limit(&error) && buf::trim_all() | allocator::trim() => attempt(),
         result => result,
     }
     .map_err(from_verbs)
+}
+
+/// Ends a registration, and warns if the adapter refuses.
+pub(crate) fn deregister(registration: Registration) -> Result<()> {
+    registration.deregister().map_err(from_verbs).inspect_err(|error| {
+        // In a forked child nothing of the parent's may be undone, and no adapter reaches the copy.
+        if error.kind() != crate::error::ErrorKind::Forked {
+            contain_panic(|| tracing::warn!("{error}; its pages stay locked"));
+        }
+    })
 }

@@ -1,11 +1,12 @@
 //! Frames: a fixed header and a payload, the same on every transport. All numbers are little-endian.
 //!
-//! A link delivers frames in order. Requests are answered in order too, so replies carry no ids.
+//! A link delivers frames in order. A long transfer is cut into slices, so that other frames can pass
+//! between them. Every request has an id, and its answer names it.
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
 /// The size of a header on the wire.
 pub(crate) const HEADER: usize = 32;
@@ -17,20 +18,32 @@ pub(crate) const LONGEST: usize = (1 << 48) - 1;
 pub(crate) const LONGEST_ACTIVE_HEADER: usize = 256;
 /// Requests that may await a reply at once. It bounds what a peer can make us queue.
 pub(crate) const MOST_AWAITED: usize = 1024;
+/// Unpack requests among them, each of which may bring a descriptor or start a registration.
+pub(crate) const MOST_UNPACKS: usize = 32;
+/// Slices of messages that a sender may have left for the receiver to read.
+pub(crate) const MOST_READABLE: usize = 1024;
+/// The most rails of an endpoint.
+pub(crate) const MOST_RAILS: usize = 8;
 /// Messages that a sender may have announced, and not yet had accepted.
 pub(crate) const MOST_OFFERS: usize = 1 << 17;
 
-/// What a frame is, and what its fields `a`, `b` and `c` mean.
+/// What a frame is, and what its fields `a`, `b` and `c` mean. A request's id is the upper half of
+/// `a`. Two other numbers that share a field are its lower and its upper half.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     /// A whole message: tag, space, length of the active header that starts the payload.
     Eager = 1,
-    /// A message's announcement: tag, space, length. The payload is an [`Offer`] and any active header.
+    /// A message's announcement: tag, space with the offer's id, length. The payload is any active header.
     Offer,
     /// The answer to an offer: its id, and how many bytes to send. The flags hold a [`Refusal`].
     Accept,
-    /// The bytes of the oldest accepted offer.
-    Data,
+    /// A slice of an accepted message: the offer's id, offset.
+    Body,
+    /// A slice that the receiver is to read: the offer's id with the slice's, offset, length. The
+    /// payload is a [`SliceKey`].
+    Readable,
+    /// The receiver is done with such a slice: the slice's id. The flags hold a [`ReadOutcome`].
+    Read,
     /// Asks the receiver to forget an offer that it has not accepted: the id.
     Withdraw,
     /// Asks for credit: the cost of the message that waits for it.
@@ -39,23 +52,25 @@ pub(crate) enum Kind {
     Credit,
     /// Credit that an idle sender gives back: the amount.
     Return,
-    /// Handle, offset.
+    /// A slice of a put: handle, offset.
     Put,
-    /// Handle, offset, length. Answered with the bytes.
+    /// Handle with the request's id, offset, length. Answered with `Data`, or refused with `Reply`.
     Get,
-    /// Handle, offset, operand. The payload is a compare-and-swap's expected value.
+    /// A slice of the answer to a get: the request's id, offset.
+    Data,
+    /// Handle with the request's id, offset, operand. The payload is a compare-and-swap's expected value.
     Atomic,
     /// Handle, offset, operand.
     Signal,
     /// A mapped signal was given while the owner slept: handle.
     Notify,
-    /// Answered once everything before it is done.
+    /// Answered once everything before it is done: the request's id.
     Flush,
-    /// The payload is a key. Answered with [`Terms`].
+    /// The request's id. The payload is a key. Answered with [`Terms`].
     Unpack,
-    /// The answer to the oldest request: an atomic's old value. The flags hold a [`Refusal`].
+    /// The request's id, an atomic's old value. The flags hold a [`Refusal`].
     Reply,
-    /// Something that has no reply was refused: a detail. The flags hold a [`Refusal`].
+    /// Something that has no reply was refused: the handle, or else the handler's id. The flags hold a [`Refusal`].
     Refused,
     /// The handle will not be used again: handle.
     Release,
@@ -73,6 +88,10 @@ pub(crate) mod flag {
     pub(crate) const ACTIVE: u8 = 1;
     /// `Credit`: it answers a `Want`.
     pub(crate) const ANSWER: u8 = 1;
+    /// `Body`, `Put`, `Data`: the whole transfer is too long to stay in the caches.
+    pub(crate) const HUGE: u8 = 1;
+    /// `Data`: the grant may end while these bytes are sent, so a `Reply` will say whether they count.
+    pub(crate) const PROVISIONAL: u8 = 2;
     /// `Atomic`, `Signal`: the operator's code.
     pub(crate) const OPERATOR: u8 = 0x0f;
     /// `Atomic`: the word has 64 bits.
@@ -112,6 +131,20 @@ impl Header {
         Self { first: self.first | (len as u64) << 16, ..self }
     }
 
+    /// The same header, as the request with this id or as a part of its answer.
+    pub(crate) fn for_request(self, id: u32) -> Self {
+        Self { a: join(self.a as u32, id), ..self }
+    }
+
+    pub(crate) fn request(&self) -> u32 {
+        split(self.a).1
+    }
+
+    #[inline(always)]
+    pub(crate) fn handle(&self) -> u32 {
+        split(self.a).0
+    }
+
     #[inline(always)]
     pub(crate) fn is(&self, kind: Kind) -> bool {
         self.first as u8 == kind as u8
@@ -127,8 +160,9 @@ impl Header {
     pub(crate) fn kind(&self) -> Option<Kind> {
         use Kind::*;
         const KINDS: [Kind; Close as usize] = [
-            Eager, Offer, Accept, Data, Withdraw, Want, Credit, Return, Put, Get, Atomic, Signal,
-            Notify, Flush, Unpack, Reply, Refused, Release, Retired, Ping, Close,
+            Eager, Offer, Accept, Body, Readable, Read, Withdraw, Want, Credit, Return, Put, Get,
+            Data, Atomic, Signal, Notify, Flush, Unpack, Reply, Refused, Release, Retired, Ping,
+            Close,
         ];
         KINDS.get(usize::from(self.first as u8).wrapping_sub(1)).copied()
     }
@@ -143,14 +177,6 @@ impl Header {
         (self.first >> 16) as usize
     }
 
-    pub(crate) fn expects_reply(&self) -> bool {
-        match self.kind() {
-            Some(Kind::Get | Kind::Flush | Kind::Unpack) => true,
-            Some(Kind::Atomic) => self.flags() & flag::FETCH != 0,
-            _ => false,
-        }
-    }
-
     #[inline(always)]
     pub(crate) fn to_words(self) -> [u64; 4] {
         [self.first, self.a, self.b, self.c].map(u64::to_le)
@@ -163,28 +189,60 @@ impl Header {
     }
 }
 
-/// The start of an `Offer` frame's payload.
+/// Two numbers in one field.
+#[inline(always)]
+pub(crate) fn join(low: u32, high: u32) -> u64 {
+    u64::from(low) | u64::from(high) << 32
+}
+
+#[inline(always)]
+pub(crate) fn split(field: u64) -> (u32, u32) {
+    (field as u32, (field >> 32) as u32)
+}
+
+/// How the receiver's adapter reaches one slice of a message. It holds on one queue pair only.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Offer {
-    pub(crate) id: U32,
-    pub(crate) rkey: U32,
-    /// Where the receiver may read the message itself, or 0.
+pub(crate) struct SliceKey {
     pub(crate) address: U64,
+    pub(crate) rkey: U32,
+    pub(crate) lane: U32,
+    pub(crate) generation: U32,
+}
+
+/// What became of a slice that the receiver was to read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ReadOutcome {
+    Arrived,
+    /// Its lane failed, and another should be tried.
+    Lost,
+    /// The receiver's buffer is not registered, so the bytes should come in frames.
+    Declined,
+}
+
+impl ReadOutcome {
+    pub(crate) fn from_code(code: u8) -> Option<Self> {
+        [Self::Arrived, Self::Lost, Self::Declined].get(usize::from(code)).copied()
+    }
 }
 
 /// The answer to `Unpack`: how the holder of a key reaches its range.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct Terms {
-    pub(crate) handle: U64,
+    pub(crate) handle: U32,
     pub(crate) len: U64,
-    /// The range's address for the adapter, or its offset in the memfd. It shows the alignment in any case.
+    /// The range's address for adapters, or its offset in the memfd. It shows the alignment in any case.
     pub(crate) address: U64,
     /// Where in the memfd the word lies that holds `serial` while the grant is live.
     pub(crate) status: U64,
     pub(crate) serial: U64,
-    pub(crate) rkey: U32,
+    /// By rail.
+    pub(crate) rkeys: [U32; MOST_RAILS],
+    /// A bit for each rail whose adapter may read and write the range.
+    pub(crate) rails: u8,
+    /// A bit for each of those whose adapter runs the region's atomics.
+    pub(crate) atomic_rails: u8,
     pub(crate) access: u8,
     pub(crate) flags: u8,
 }
@@ -192,12 +250,8 @@ pub(crate) struct Terms {
 impl Terms {
     /// The region's memfd was sent before this answer.
     pub(crate) const MAPPED: u8 = 1;
-    /// The adapter may read and write the range.
-    pub(crate) const NATIVE: u8 = 2;
     /// An adapter, not the CPU, runs the region's atomics.
-    pub(crate) const ADAPTER_ATOMICS: u8 = 4;
-    /// That adapter is the one at the end of this link.
-    pub(crate) const NATIVE_ATOMICS: u8 = 8;
+    pub(crate) const ADAPTER_ATOMICS: u8 = 2;
 }
 
 /// Why a peer did not do what it was asked. Code 0 means that it did.

@@ -3,9 +3,14 @@
 
 mod chains;
 pub(crate) mod credit;
+pub(crate) mod epochs;
 pub(crate) mod frame;
 pub(crate) mod handshake;
 pub(crate) mod matching;
+pub(crate) mod rails;
+pub(crate) mod receive_credit;
+pub(crate) mod replay;
+pub(crate) mod striping;
 
 use crate::{Error, ErrorKind};
 

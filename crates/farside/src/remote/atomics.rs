@@ -87,7 +87,7 @@ impl<M: Mode> RemoteRegion<M> {
         fetch: bool,
     ) -> Started {
         self.access().require(Access::ATOMIC)?;
-        check_word(self.key.address, self.len(), offset, update.width())?;
+        check_word(self.key.terms.address.get(), self.len(), offset, update.width())?;
         engine.atomic(&self.key, offset, update, fetch)
     }
 }

@@ -13,10 +13,10 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::engine::operations::Output;
 use crate::engine::peer::Info;
-use crate::engine::unpacked_key::UnpackedKey;
+use crate::engine::peer::keys::UnpackedKey;
 use crate::request::outcome;
 use crate::worker::Handle;
-use crate::{Access, Endpoint, Local, Mode, Result};
+use crate::{Access, Endpoint, Local, Mode, Result, lend};
 
 /// An unpacked key: a range of a peer's region, with the endpoint that reaches it. Dropping it releases the key.
 ///
@@ -71,16 +71,19 @@ impl<M: Mode> RemoteRegion<M> {
         &self.endpoint
     }
 
-    /// [Flushes](Endpoint::flush) the endpoint.
+    /// [Flushes](Endpoint::flush) the endpoint. It fails if the peer has refused a put or an atomic of
+    /// this remote region, and never for one of another.
     #[inline]
     pub fn flush(&self) -> Result<()> {
-        self.endpoint.flush()
+        lend::nothing::<M>(self.worker(), |engine| engine.flush(self.key.peer, Some(&self.key)))
+            .map(drop)
     }
 
     /// [Fences](Endpoint::fence) the endpoint.
     #[inline]
     pub fn fence(&self) -> Result<()> {
-        self.endpoint.fence()
+        lend::nothing::<M>(self.worker(), |engine| engine.fence(self.key.peer, Some(&self.key)))
+            .map(drop)
     }
 
     /// The range's first byte, if the region is mapped into this process. It stays mapped while this handle lives.

@@ -9,13 +9,17 @@ use crate::memory::shared::{Span, SpanMut};
 use crate::protocol::frame::Terms;
 use crate::{Access, Error, ErrorKind, Mode, Owned, Request, Result, Signal, Sink, Source, lend};
 
+/// A started put or get of more bytes than this is copied in slices, as its worker advances, and not
+/// before its call returns.
+const LONGEST_AT_ONCE: usize = 1 << 20;
+
 impl<M: Mode> RemoteRegion<M> {
     /// Writes `data` at `offset`, and returns once `data` is free again. It has taken effect after a
     /// [`flush`](Self::flush).
     #[inline(always)]
     pub fn put(&self, offset: usize, data: &(impl Source + ?Sized)) -> Result<()> {
         let data = data.span();
-        match self.put_mapped(data, &[whole(data.len(), offset)], None) {
+        match self.put_mapped(data, &[whole(data.len(), offset)], None, usize::MAX) {
             Some(()) => Ok(()),
             None => self.put_unmapped(data, offset),
         }
@@ -83,7 +87,7 @@ impl<M: Mode> RemoteRegion<M> {
         pieces: &[Piece],
         signal: Option<Signal>,
     ) -> Request<B, M> {
-        match self.put_mapped(data.span(), pieces, signal) {
+        match self.put_mapped(data.span(), pieces, signal, LONGEST_AT_ONCE) {
             Some(()) => Request::ready(self.worker(), data, Ok(0)),
             None => lend::source(self.worker(), data, |engine, data| {
                 self.begin_put(engine, data, pieces, signal)
@@ -105,7 +109,7 @@ impl<M: Mode> RemoteRegion<M> {
         mut buffer: B,
         pieces: &[Piece],
     ) -> Request<B, M> {
-        match self.get_mapped(buffer.span_mut(), pieces) {
+        match self.get_mapped(buffer.span_mut(), pieces, LONGEST_AT_ONCE) {
             Some(()) => Request::ready(self.worker(), buffer, Ok(0)),
             None => lend::sink(self.worker(), buffer, |engine, sink| {
                 self.begin_get(engine, sink, pieces)
@@ -115,7 +119,7 @@ impl<M: Mode> RemoteRegion<M> {
 
     #[inline(always)]
     fn put_pieces(&self, data: Span<'_>, pieces: &[Piece], signal: Option<Signal>) -> Result<()> {
-        match self.put_mapped(data, pieces, signal) {
+        match self.put_mapped(data, pieces, signal, usize::MAX) {
             Some(()) => Ok(()),
             None => self.put_by_engine(data, pieces, signal),
         }
@@ -123,21 +127,27 @@ impl<M: Mode> RemoteRegion<M> {
 
     #[inline(always)]
     fn get_pieces(&self, sink: SpanMut<'_>, pieces: &[Piece]) -> Result<()> {
-        match self.get_mapped(sink, pieces) {
+        match self.get_mapped(sink, pieces, usize::MAX) {
             Some(()) => Ok(()),
             None => self.get_by_engine(sink, pieces),
         }
     }
 
-    /// Does all of it, or nothing.
+    /// Does all of it if that is at `most` so many bytes, or nothing.
     #[inline(always)]
-    fn put_mapped(&self, data: Span<'_>, pieces: &[Piece], signal: Option<Signal>) -> Option<()> {
+    fn put_mapped(
+        &self,
+        data: Span<'_>,
+        pieces: &[Piece],
+        signal: Option<Signal>,
+        most: usize,
+    ) -> Option<()> {
         let mapped = self.key.direct()?;
         let target = mapped.for_put();
         if let Some(signal) = signal {
             target.word(signal.offset).filter(|_| self.allows(signal))?;
         }
-        let bytes = fit(pieces, data.len(), target.len())?;
+        let bytes = fit(pieces, data.len(), target.len()).filter(|&bytes| bytes <= most)?;
         for piece in pieces {
             target.get(piece.remote, piece.len)?.copy_from(data.get(piece.local, piece.len)?);
         }
@@ -151,9 +161,9 @@ impl<M: Mode> RemoteRegion<M> {
     }
 
     #[inline(always)]
-    fn get_mapped(&self, sink: SpanMut<'_>, pieces: &[Piece]) -> Option<()> {
+    fn get_mapped(&self, sink: SpanMut<'_>, pieces: &[Piece], most: usize) -> Option<()> {
         let source = self.key.direct()?.for_get();
-        let bytes = fit(pieces, sink.len(), source.len())?;
+        let bytes = fit(pieces, sink.len(), source.len()).filter(|&bytes| bytes <= most)?;
         for piece in pieces {
             sink.get(piece.local, piece.len)?.copy_from(source.get(piece.remote, piece.len)?);
         }
@@ -179,7 +189,8 @@ impl<M: Mode> RemoteRegion<M> {
     /// A signal is given by a CPU, whose add does not exclude an adapter's atomics.
     #[inline(always)]
     fn allows(&self, signal: Signal) -> bool {
-        signal.update.operator != Operator::Add || !self.key.has(Terms::ADAPTER_ATOMICS)
+        signal.update.operator != Operator::Add
+            || self.key.terms.flags & Terms::ADAPTER_ATOMICS == 0
     }
 
     #[inline(never)]
@@ -228,7 +239,7 @@ impl<M: Mode> RemoteRegion<M> {
     ) -> Started {
         let transfers = self.transfers(Access::WRITE, data, pieces)?;
         if let Some(signal) = signal {
-            check_word(self.key.address, self.len(), signal.offset, 8)?;
+            check_word(self.key.terms.address.get(), self.len(), signal.offset, 8)?;
             if !self.allows(signal) {
                 let text = "a signal cannot add in a region whose atomics an adapter runs (use Signal::set, or a fence and an atomic)";
                 return Err(Error::new(ErrorKind::Unsupported, text));

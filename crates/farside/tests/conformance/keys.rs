@@ -197,10 +197,7 @@ fn cut_off(transport: Transport, cut: fn(&Side, &Region), expected: &[ErrorKind]
 }
 
 fn no_byte_changes_after_a_revocation(transport: Transport) {
-    // An adapter that refuses a write fails both ends of the connection.
-    let either = [StaleKey, ErrorKind::PeerLost];
-    let expected = if transport == Transport::Verbs { &either[..] } else { &either[..1] };
-    cut_off(transport, |_, region| region.revoke(&region.key()).unwrap(), expected);
+    cut_off(transport, |_, region| region.revoke(&region.key()).unwrap(), &[StaleKey]);
 }
 
 fn no_byte_changes_after_an_abort(transport: Transport) {

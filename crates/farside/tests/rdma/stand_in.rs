@@ -34,6 +34,13 @@ fn infiniband_works_on_whichever_port_is_active() {
 
 #[test]
 #[ignore = "needs tools/stand-in"]
+fn a_device_without_shared_receives_or_windows_works() {
+    work_out("no_srq0");
+    work_out("no_windows0");
+}
+
+#[test]
+#[ignore = "needs tools/stand-in"]
 fn small_limits_are_kept() {
     work_out("small0");
 }
@@ -73,10 +80,11 @@ fn without_atomics_the_cpu_serves_them() {
 
 #[test]
 #[ignore = "needs tools/stand-in"]
-fn unknown_codes_leave_a_device_usable_and_show_in_errors() {
+fn unknown_codes_leave_a_device_usable() {
     work_out("future0");
     let (client, server) = pair(&[("devices", "future0")]);
-    assert_has(workout::failure(&client, &server), &["unknown (99)"]);
+    workout::failure(&client, &server);
+    assert_eq!(client.peer.rails()[0].losses, 1);
 }
 
 #[test]
@@ -107,12 +115,7 @@ fn a_partition_that_one_side_names_binds_both() {
 #[test]
 #[ignore = "needs tools/stand-in"]
 fn devices_that_cannot_be_driven_are_passed_over_with_the_reason() {
-    for (device, reason) in [
-        ("iwarp0", "iWARP"),
-        ("efa0", "EFA"),
-        ("denied0", "/dev/infiniband"),
-        ("no_srq0", "shared receive"),
-    ] {
+    for (device, reason) in [("iwarp0", "iWARP"), ("efa0", "EFA"), ("denied0", "/dev/infiniband")] {
         let (client, _server) = pair(&[("devices", device), ("transports", "verbs,tcp")]);
         assert_eq!(client.peer.transport(), Transport::Tcp);
         assert_has(client.peer.passed_over().last().unwrap(), &[device, reason]);
@@ -171,7 +174,6 @@ fn every_worker_hears_that_its_device_has_failed() {
     }
 }
 
-/// Destroying a queue pair too soon loses the receive that it was filling, and a worker has 256.
 #[test]
 #[ignore = "needs tools/stand-in"]
 fn aborted_endpoints_use_up_no_receive_buffers() {

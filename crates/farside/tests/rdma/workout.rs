@@ -116,7 +116,7 @@ pub fn atomics(client: &Side, server: &Side, by_adapter: bool) {
     assert_eq!(region.load(8).unwrap(), 1 << 32 | 1);
 }
 
-/// A get whose key is revoked under it ends its endpoint, and gives its buffer back.
+/// A get whose key is revoked under it fails alone, and gives its buffer back.
 pub fn failure(client: &Side, server: &Side) -> farside::Error {
     let attempt = |_| {
         let builder = server.context.region_builder(Access::READ).revocable(true);
@@ -133,10 +133,7 @@ pub fn failure(client: &Side, server: &Side) -> farside::Error {
     };
     let failed = (0..50).find_map(attempt).expect("no get was refused");
     assert_eq!(failed.buffer, [7; 4096]);
-    assert!(
-        matches!(failed.error.kind(), ErrorKind::StaleKey | ErrorKind::PeerLost),
-        "{}",
-        failed.error
-    );
+    assert_eq!(failed.error.kind(), ErrorKind::StaleKey, "{}", failed.error);
+    atomics(client, server, false);
     failed.error
 }

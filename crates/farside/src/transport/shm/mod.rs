@@ -18,14 +18,16 @@ use rustix::io::Errno;
 use ring::{Reader, Shape, Words, Writer};
 use socket::Socket;
 
-use super::{Piece, Sent, hung_up};
-use crate::Result;
+use super::hung_up;
+use super::io::{Io, LinkId};
+use super::link::{Driver, Limits, Piece, Ready, Sent, Submitted};
+use crate::error::Result;
 use crate::memory::bulk::prefetch_for_write;
 use crate::memory::shared::{Span, Window};
 use crate::memory::store_policy::StorePolicy;
-use crate::protocol::frame::Header;
+use crate::protocol::frame::{Header, MOST_UNPACKS};
 use crate::protocol::violation;
-use crate::sys::{Fd, Mapping};
+use crate::sys::{Fd, Interest, Mapping};
 
 const CELLS: usize = 256;
 const BULK: usize = 256 << 10;
@@ -34,8 +36,9 @@ const RING_LEN: usize = Shape::<CELLS, BULK>::LEN;
 const FRAGMENT: usize = 16 << 10;
 /// After a piece, a writer claims the cell that is this far ahead.
 const CLAIMED_CELL: u32 = 8;
-/// Unpack requests that may await their answers, each of which may bring a descriptor.
-pub(crate) const MOST_DESCRIPTORS: usize = 32;
+const LIMITS: Limits = Limits { eager: 256 << 10, slice: 256 << 10 };
+/// After this many fences, a stream of sends is worth the ticks that make them needless.
+const FENCED_SENDS: u32 = 8;
 
 // What a packet on the socket starts with.
 const WAKE: u8 = 1;
@@ -107,6 +110,10 @@ pub(crate) struct ShmLink {
     descriptors: VecDeque<Option<Fd>>,
     /// How much bulk had been written at the last heartbeat, and when its pages were last given back.
     bulk_marks: [u32; 2],
+    /// Whether the ring was written with no fence since.
+    is_unconfirmed: bool,
+    /// Whether the socket has brought anything since the last heartbeat.
+    has_heard: bool,
     store_policy: StorePolicy,
 }
 
@@ -122,17 +129,10 @@ impl ShmLink {
             doorbell: None,
             descriptors: VecDeque::new(),
             bulk_marks: [0; 2],
+            is_unconfirmed: false,
+            has_heard: false,
             store_policy: StorePolicy::default(),
         }
-    }
-
-    pub(crate) fn socket(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
-
-    pub(crate) fn show_doorbell(&self, doorbell: &Doorbell, number: usize) {
-        let [low, high] = ((number % doorbell::BITS) as u16).to_le_bytes();
-        _ = self.socket.send(&[DOORBELL, low, high], Some(doorbell.fd.as_fd()));
     }
 
     #[inline(always)]
@@ -145,21 +145,6 @@ impl ShmLink {
             #[inline(always)]
             |at| store_policy.copy(ring.span().skip(at), bytes),
         )
-    }
-
-    /// [`Self::send_whole`] for a payload that fits its cell, in fewer instructions.
-    #[inline(always)]
-    pub(crate) fn send_short(&mut self, header: Header, payload: Span<'_>) -> bool {
-        payload.len() <= ring::INLINE && self.send_whole(header, payload)
-    }
-
-    #[inline(always)]
-    pub(crate) fn send_whole(&mut self, header: Header, payload: Span<'_>) -> bool {
-        let is_sent = payload.len() <= FRAGMENT && self.push(header, payload);
-        if is_sent {
-            self.claim_lines(payload.len());
-        }
-        is_sent
     }
 
     /// Takes the lines that the next pieces will fill out of the reader's cache, so that their
@@ -175,31 +160,26 @@ impl ShmLink {
         }
     }
 
-    pub(crate) fn send(&mut self, header: Header, payload: Span<'_>, sent: &mut Sent) -> bool {
-        while *sent != Some(payload.len()) {
-            let done = sent.unwrap_or(0);
-            let piece = payload.skip(done).first(FRAGMENT);
-            if !self.push(header, piece) {
-                return false;
-            }
-            *sent = Some(done + piece.len());
-            self.alert();
-        }
-        true
-    }
-
     /// Knocks if the reader is seen not to poll. It may have stopped too lately to be seen, so
-    /// [`Self::confirm`] must follow some time. A fence here would make every send wait for its line.
+    /// [`Driver::confirm`] must follow some time. A fence here would make every send wait for its line.
     #[inline(always)]
-    pub(crate) fn alert(&self) {
+    fn alert(&self) {
         if self.writer.owes_knock(&self.outbound) {
             self.knock();
         }
     }
 
-    pub(crate) fn confirm(&self) {
-        self.outbound.fence();
+    /// The first writes after a sleep are fenced, so that the worker can stay asleep.
+    #[inline(never)]
+    fn submit_first(&mut self, io: &mut Io) -> Submitted {
+        if io.is_armed() && io.fenced_sends < FENCED_SENDS {
+            io.fenced_sends += 1;
+            self.confirm();
+            return Submitted::Gone;
+        }
         self.alert();
+        self.is_unconfirmed = true;
+        Submitted::Unconfirmed
     }
 
     #[cold]
@@ -214,47 +194,15 @@ impl ShmLink {
         }
     }
 
-    pub(crate) fn await_room(&mut self) -> bool {
-        self.writer.await_room(&self.outbound)
-    }
-
-    #[inline(always)]
-    pub(crate) fn has_piece(&self) -> bool {
-        self.reader.has_piece(&self.inbound)
-    }
-
-    #[inline(always)]
-    pub(crate) fn peek(&self) -> Result<Option<Piece<'_>>> {
-        Ok(self.reader.peek(&self.inbound)?.map(|cell| Piece {
-            header: Header::from_words(cell.header),
-            bytes: self.inbound.span().readable().skip(cell.offset).first(cell.len),
-        }))
-    }
-
     /// Offers `take` the next piece if it lies within its cell, and passes it if that gives something.
-    /// This is [`Self::peek`] and [`Self::consume`] for the commonest case, in fewer instructions.
+    /// This is [`Driver::peek`] and [`Driver::consume`] for the commonest case, in fewer instructions.
     #[inline(always)]
     pub(crate) fn take_short<T>(&mut self, take: impl FnOnce(Piece<'_>) -> Option<T>) -> Option<T> {
         let cell = self.reader.peek_short(&self.inbound)?;
         let bytes = self.inbound.span().readable().get(cell.offset, cell.len)?;
         let taken = take(Piece { header: Header::from_words(cell.header), bytes })?;
-        self.consume(0);
+        self.consume(0, true);
         Some(taken)
-    }
-
-    #[inline(always)]
-    pub(crate) fn consume(&mut self, len: usize) {
-        if self.reader.consume(&self.inbound, len) {
-            self.knock();
-        }
-    }
-
-    pub(crate) fn start_polling(&self) {
-        self.reader.start_polling(&self.inbound);
-    }
-
-    pub(crate) fn stop_polling(&self) -> bool {
-        self.reader.stop_polling(&self.inbound)
     }
 
     /// Reads what the socket holds. True if the ring must be polled, even if it is empty: a writer
@@ -273,30 +221,15 @@ impl ShmLink {
                 Ok((_, fd)) if packet[0] == REGION => self.descriptors.push_back(fd),
                 Ok(_) => has_knocked |= packet[0] == WAKE,
             }
-            if self.descriptors.len() > MOST_DESCRIPTORS {
+            if self.descriptors.len() > MOST_UNPACKS {
                 return Err(violation("descriptors that nobody asked for"));
             }
         }
         Ok(has_knocked || self.has_piece())
     }
 
-    pub(crate) fn send_descriptor(&self, fd: BorrowedFd<'_>) -> bool {
-        self.socket.send(&[REGION], Some(fd)).is_ok()
-    }
-
-    /// The descriptor that was sent before the frame at hand.
-    pub(crate) fn take_descriptor(&mut self) -> Option<Fd> {
-        // If the socket has ended, its readiness reports that.
-        _ = self.read_socket();
-        self.descriptors.pop_front().flatten()
-    }
-
-    pub(crate) fn ping(&self) {
-        _ = self.socket.send(&[PING], None);
-    }
-
     /// Called at each heartbeat. A ring that has gone idle gives its bulk pages back.
-    pub(crate) fn tidy(&mut self) {
+    fn tidy(&mut self) {
         if self.reader.publish(&self.inbound) {
             self.knock();
         }
@@ -307,5 +240,134 @@ impl ShmLink {
             self.outbound.discard(Shape::<CELLS, BULK>::BULK_START, BULK);
             self.bulk_marks[1] = written;
         }
+    }
+}
+
+impl Driver for ShmLink {
+    fn attach(&mut self, io: &mut Io, id: LinkId) -> Result<()> {
+        let own = io.doorbell.take().map_or_else(Doorbell::new, Ok)?;
+        let [low, high] = ((id.index % doorbell::BITS) as u16).to_le_bytes();
+        _ = self.socket.send(&[DOORBELL, low, high], Some(io.doorbell.insert(own).fd.as_fd()));
+        io.poller.add(&self.socket, id.token, Interest::IN)
+    }
+
+    fn stop(&mut self, io: &mut Io) {
+        io.poller.remove(&self.socket);
+    }
+
+    fn limits(&self) -> Limits {
+        LIMITS
+    }
+
+    #[inline(always)]
+    fn send_whole(&mut self, header: Header, payload: Span<'_>) -> bool {
+        let is_sent = payload.len() <= FRAGMENT && self.push(header, payload);
+        if is_sent {
+            self.claim_lines(payload.len());
+        }
+        is_sent
+    }
+
+    #[inline(always)]
+    fn send_short(&mut self, header: Header, payload: Span<'_>) -> bool {
+        let is_sent = self.is_unconfirmed
+            && payload.len() <= ring::INLINE
+            && self.send_whole(header, payload);
+        if is_sent {
+            self.alert();
+        }
+        is_sent
+    }
+
+    fn send(&mut self, header: Header, payload: Span<'_>, sent: &mut Sent) -> Result<bool> {
+        while *sent != Some(payload.len()) {
+            let done = sent.unwrap_or(0);
+            let piece = payload.skip(done).first(FRAGMENT);
+            if !self.push(header, piece) {
+                return Ok(false);
+            }
+            *sent = Some(done + piece.len());
+            self.alert();
+        }
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn submit(&mut self, io: &mut Io) -> Result<Submitted> {
+        if !self.is_unconfirmed {
+            return Ok(self.submit_first(io));
+        }
+        self.alert();
+        Ok(Submitted::Gone)
+    }
+
+    fn confirm(&mut self) {
+        self.is_unconfirmed = false;
+        self.outbound.fence();
+        self.alert();
+    }
+
+    fn await_room(&mut self, _: &mut Io) -> bool {
+        self.writer.await_room(&self.outbound)
+    }
+
+    fn on_ready(&mut self, _: &mut Io, events: Interest) -> Result<Ready> {
+        self.has_heard |= events.contains(Interest::IN);
+        Ok(if self.read_socket()? { Ready::Pieces } else { Ready::Nothing })
+    }
+
+    #[inline(always)]
+    fn is_polled(&self) -> bool {
+        true
+    }
+
+    fn start_polling(&mut self) {
+        self.reader.start_polling(&self.inbound);
+    }
+
+    fn stop_polling(&mut self) -> bool {
+        self.reader.stop_polling(&self.inbound)
+    }
+
+    #[inline(always)]
+    fn has_piece(&self) -> bool {
+        self.reader.has_piece(&self.inbound)
+    }
+
+    #[inline(always)]
+    fn peek(&self, _: usize) -> Result<Option<Piece<'_>>> {
+        Ok(self.reader.peek(&self.inbound)?.map(|cell| Piece {
+            header: Header::from_words(cell.header),
+            bytes: self.inbound.span().readable().skip(cell.offset).first(cell.len),
+        }))
+    }
+
+    #[inline(always)]
+    fn consume(&mut self, len: usize, _: bool) {
+        if self.reader.consume(&self.inbound, len) {
+            self.knock();
+        }
+    }
+
+    fn heartbeat(&mut self, _: &mut Io, pings: bool) -> Result<bool> {
+        self.tidy();
+        if pings {
+            _ = self.socket.send(&[PING], None);
+        }
+        Ok(std::mem::take(&mut self.has_heard))
+    }
+
+    fn passes_descriptors(&self) -> bool {
+        true
+    }
+
+    fn send_descriptor(&self, fd: BorrowedFd<'_>) -> bool {
+        self.socket.send(&[REGION], Some(fd)).is_ok()
+    }
+
+    fn take_descriptor(&mut self) -> Option<Fd> {
+        // If the socket has ended, its readiness reports that.
+        _ = self.read_socket();
+        self.descriptors.pop_front().flatten()
     }
 }

@@ -1,17 +1,22 @@
 //! RDMA verbs.
 //!
-//! A connection's handshake finds a [`route`]. Its TCP socket stays as the [`side`] channel, over which
-//! the two ends make their queue pairs on first use. A worker's queue pairs on one adapter share a
-//! [`station`]. Frames travel as sends; puts, gets and an adapter's atomics are [`native`].
+//! A connection's handshake finds its rails, each a [`route`]. A rail has one queue [`pair`] or more,
+//! and each of those is one of the link's [`lanes`]. Frames travel as sends on one lane, the
+//! [`control`] lane, and [`slices`] of transfers as reads and writes on all. The handshake's TCP socket
+//! stays as the [`side`] channel. A worker's queue pairs on one adapter share a [`device`].
 
+mod buffers;
+mod control;
+mod device;
 mod fabric;
+mod failover;
+mod lanes;
 mod link;
-mod native;
-mod queue;
+mod log;
+mod pair;
 pub(crate) mod route;
 mod side;
-mod station;
+mod slices;
 
-pub(crate) use fabric::{Event, Fabric, Filled};
+pub(crate) use fabric::{Completion, Fabric};
 pub(crate) use link::VerbsLink;
-pub(crate) use native::{Native, Remote};

@@ -15,8 +15,7 @@ use super::place::Place;
 use super::{QueueSizes, from_verbs, locked_memory_limit};
 use crate::config::ReservedQpn;
 use crate::sys::lock;
-use crate::transport::verbs::station::LOCKED_BYTES;
-use crate::{Config, Error, ErrorKind, Result, Transport};
+use crate::{Config, Result, Transport};
 
 /// No event tells of a new device, or of a new MTU.
 const SURVEY_LASTS: Duration = Duration::from_secs(10);
@@ -50,7 +49,6 @@ pub(crate) struct Adapter {
     pub(crate) device: verbs::Context,
     pub(crate) domain: ProtectionDomain,
     pub(crate) has_atomics: bool,
-    #[allow(dead_code)]
     pub(crate) has_windows: bool,
     pub(super) events: Events,
     pub(super) history: History,
@@ -196,23 +194,16 @@ impl Adapters {
 
 impl Adapter {
     /// How large its queues and a worker's buffers on it may be.
-    #[allow(dead_code)]
     pub(crate) fn sizes(&self) -> QueueSizes {
         QueueSizes::new(self.device.attributes(), locked_memory_limit())
     }
 
     /// Finds now what would otherwise fail at a connection's first use, when it cannot fall back.
     fn check_fit(&self) -> Result<()> {
-        if self.device.attributes().max_srq == 0 {
-            let text = format!("cannot use {}: it has no shared receive queues", self.name);
-            return Err(Error::new(ErrorKind::Unsupported, text));
-        }
-        if locked_memory_limit().is_some_and(|limit| limit <= LOCKED_BYTES) {
-            // A worker also registers one word, which takes a page.
-            let _locked = (
-                self.domain.buffer(LOCKED_BYTES).map_err(from_verbs)?,
-                self.domain.buffer(1).map_err(from_verbs)?,
-            );
+        // A worker's first block of buffers, and its probe's page.
+        const LOCKED_BYTES: usize = 136 << 10;
+        if locked_memory_limit().is_some_and(|limit| limit <= 2 * LOCKED_BYTES) {
+            self.domain.buffer(LOCKED_BYTES).map_err(from_verbs)?;
         }
         Ok(())
     }

@@ -1,22 +1,15 @@
 //! An adapter's asynchronous events. Each reaches only one reader, so what other workers need to
 //! know is kept here.
 
-use std::collections::HashSet;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
-use std::time::{Duration, Instant};
 
 use farside_verbs::{AsyncEvent, EventKind, Port};
 
 use super::{Adapter, from_verbs};
-use crate::sys::{EventFd, lock, wait_readable};
+use crate::sys::{EventFd, lock};
 use crate::{Error, ErrorKind, Result};
-
-/// How long a stopped queue pair may take to let go of its last receive.
-const PATIENCE: Duration = Duration::from_millis(50);
-/// Another thread may take the awaited event, and then the descriptor never becomes readable.
-const LOOK_AGAIN: Duration = Duration::from_millis(1);
 
 #[derive(Debug)]
 pub(super) struct Events {
@@ -27,26 +20,13 @@ pub(super) struct Events {
     is_up: Vec<AtomicBool>,
     /// Held from taking an event to noting it, so that events are noted in their order.
     reading: Mutex<()>,
-    /// The stopped queue pairs that will take no further receive.
-    drained: Mutex<HashSet<u32>>,
-    reports_drained: AtomicBool,
-    /// Soft-RoCE never says when a queue pair has drained, and is waited for only once.
-    was_silent: AtomicBool,
 }
 
 impl Events {
     pub(super) fn new(ports: &[Port]) -> Result<Self> {
-        let (failure, drained, reports_drained, was_silent, reading) = Default::default();
+        let (failure, reading) = Default::default();
         let is_up = ports.iter().map(|port| port.is_active().into()).collect();
-        Ok(Self {
-            failure,
-            changes: EventFd::new()?,
-            is_up,
-            reading,
-            drained,
-            reports_drained,
-            was_silent,
-        })
+        Ok(Self { failure, changes: EventFd::new()?, is_up, reading })
     }
 }
 
@@ -59,7 +39,6 @@ impl Adapter {
     }
 
     /// As of the last event that was taken.
-    #[allow(dead_code)]
     pub(crate) fn is_port_up(&self, port: u8) -> bool {
         self.events.failure.get().is_none()
             && self.port_state(port).is_some_and(|is_up| is_up.load(Relaxed))
@@ -87,19 +66,6 @@ impl Adapter {
         self.events.failure.get().cloned().map_or(Ok(()), Err)
     }
 
-    /// Waits until a stopped queue pair has completed the last shared receive that it took.
-    pub(crate) fn await_drained(&self, number: u32) {
-        let (events, start) = (&self.events, Instant::now());
-        while self.take_events().is_ok() && !lock(&events.drained).remove(&number) {
-            if events.was_silent.load(Relaxed) && !events.reports_drained.load(Relaxed) {
-                return;
-            } else if start.elapsed() > PATIENCE {
-                return events.was_silent.store(true, Relaxed);
-            }
-            wait_readable([self.device.as_fd()], Some(LOOK_AGAIN));
-        }
-    }
-
     fn note(&self, event: AsyncEvent) {
         let name = &self.name;
         match event.kind {
@@ -109,11 +75,8 @@ impl Adapter {
                 let text = format!("{name} failed: {event} (see the kernel's log)");
                 self.fail(Error::new(ErrorKind::PeerLost, text));
             }
-            EventKind::LAST_RECEIVE_REACHED => {
-                self.events.reports_drained.store(true, Relaxed);
-                lock(&self.events.drained).extend(event.qp_number);
-            }
-            EventKind::COMMUNICATION_ESTABLISHED | EventKind::SEND_QUEUE_DRAINED => {
+            // A queue pair's failure is its link's to report.
+            _ if event.qp_number.is_some() => {
                 tracing::debug!("{name}: {event}");
             }
             EventKind::PORT_ACTIVE | EventKind::PORT_ERROR => {

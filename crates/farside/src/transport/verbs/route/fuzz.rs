@@ -8,8 +8,9 @@ use super::conversation::{Setback, Talk, agree, agree_each};
 use super::{Offer, rank};
 use crate::Result;
 use crate::harness::assert_fit_for_a_terminal;
+use crate::protocol::rails::Report;
 use crate::sys::Fd;
-use crate::transport::verbs::side::{Note, Side};
+use crate::transport::verbs::side::{Note, Side, next_note};
 
 /// The first byte chooses what the rest is: the opening of a negotiation, or the notes that follow one.
 pub fn route(input: &[u8]) {
@@ -69,11 +70,15 @@ fn notes(said: &[u8]) {
     far.write_all(said).unwrap();
     drop(far);
     let mut side = Side::new(Fd::new(near));
-    loop {
-        match side.receive() {
-            Ok(Some(Note::Failed(why))) => assert_is_plain(&why),
-            Ok(note) => assert!(note.is_some(), "it waits after the stream's end"),
-            Err(error) => return assert_fit_for_a_terminal(&error),
+    let mut report = Report::new(2);
+    while let Ok(notes) = side.read() {
+        let mut rest = &notes[..];
+        while let Ok(Some(note)) = next_note(&mut rest).inspect_err(assert_fit_for_a_terminal) {
+            if let Note::Report(bytes) = note {
+                _ = report.update(bytes).inspect_err(assert_fit_for_a_terminal);
+                assert_is_plain(&report.cause);
+                _ = report.lanes[0].next_step(&report.lanes[1]);
+            }
         }
     }
 }

@@ -127,13 +127,11 @@ impl Route {
     }
 
     /// The nominal bytes a second of the slower port. One that does not tell counts as 1 Gb/s.
-    #[allow(dead_code)]
     pub(crate) fn speed(&self) -> u64 {
         u64::from(self.gbps.max(1)) * 125_000_000
     }
 
     /// How many queue pairs both ends make on it.
-    #[allow(dead_code)]
     pub(crate) fn queue_pairs(&self) -> usize {
         self.queue_pairs.into()
     }

@@ -1,0 +1,93 @@
+//! Registered buffers for receives and for staging.
+
+use std::ptr::NonNull;
+
+use farside_verbs::Access;
+use farside_verbs::raw::{Piece, Registration};
+
+use super::route::Adapter;
+use crate::error::Result;
+use crate::memory::registry::{deregister, register};
+use crate::memory::shared::{Span, SpanMut};
+use crate::protocol::frame::HEADER;
+use crate::sys::Mapping;
+
+/// The most bytes in one send: a frame's header and 8 KiB. Peers must agree on it.
+pub(super) const LONGEST_PIECE: usize = HEADER + (8 << 10);
+pub(super) const BUFFER: usize = LONGEST_PIECE.next_multiple_of(128);
+const BLOCK: usize = 16;
+
+/// It is valid until it is given back, since a pool that lacks one is never freed.
+#[derive(Debug)]
+pub(super) struct Buffer {
+    start: NonNull<u8>,
+    key: u32,
+}
+
+// SAFETY: it is the only handle to its bytes, which belong to no thread.
+unsafe impl Send for Buffer {}
+
+impl Buffer {
+    #[inline(always)]
+    pub(super) fn span(&self) -> SpanMut<'_> {
+        // SAFETY: the bytes are mapped, and are reached only through spans and `write_words`.
+        unsafe { Span::new(self.start, BUFFER) }
+    }
+
+    /// No adapter may be using this part of the buffer.
+    #[inline(always)]
+    pub(super) fn write_words<const N: usize>(&mut self, offset: usize, words: [u64; N]) {
+        if offset <= BUFFER - 8 * N {
+            // SAFETY: the words fit, and nothing else in this process touches them.
+            unsafe { self.start.add(offset).cast().write_unaligned(words) }
+        }
+    }
+
+    /// Some of it, as the adapter knows it.
+    #[inline(always)]
+    pub(super) fn piece(&self, offset: usize, len: usize) -> Piece {
+        Piece { address: self.span().address() + offset as u64, len: len as u32, key: self.key }
+    }
+}
+
+/// One worker's buffers on one adapter. It grows as queue pairs need more.
+#[derive(Default)]
+pub(super) struct Pool {
+    blocks: Vec<(Registration, Mapping)>,
+    free: Vec<Buffer>,
+}
+
+impl Pool {
+    pub(super) fn take(&mut self, adapter: &Adapter, count: usize) -> Result<Vec<Buffer>> {
+        while self.free.len() < count {
+            let mapping = Mapping::private(BLOCK * BUFFER, false)?;
+            // SAFETY: the mapping outlives the registration, and no reference covers it.
+            let registration = unsafe {
+                let bytes = Span::new(mapping.start(), BLOCK * BUFFER);
+                register(adapter, bytes, bytes.address(), Access::LOCAL_WRITE)?
+            };
+            let key = registration.local_key();
+            // SAFETY: each buffer lies within the mapping.
+            let start = |index| unsafe { mapping.start().add(index * BUFFER) };
+            self.free.extend((0..BLOCK).map(|index| Buffer { start: start(index), key }));
+            self.blocks.push((registration, mapping));
+        }
+        Ok(self.free.split_off(self.free.len() - count))
+    }
+
+    /// No adapter may be using them.
+    pub(super) fn give_back(&mut self, buffers: impl IntoIterator<Item = Buffer>) {
+        self.free.extend(buffers);
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        let is_whole = self.free.len() == self.blocks.len() * BLOCK;
+        for (registration, mapping) in self.blocks.drain(..) {
+            if deregister(registration).is_err() || !is_whole {
+                std::mem::forget(mapping);
+            }
+        }
+    }
+}
