@@ -3,9 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
+use crate::config::Config;
+use crate::error::Result;
+use crate::memory::access::Access;
+use crate::memory::buf::Buf;
+use crate::memory::region::{Region, RegionBuilder};
 use crate::resources::Resources;
 use crate::service::{Service, Task};
-use crate::{Access, Buf, Config, Region, RegionBuilder, Result, Shared, Worker};
+use crate::worker::{Shared, Worker};
 
 /// Settings, devices, registered memory and the service thread. Clones share them.
 ///

@@ -5,19 +5,24 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::connect::{Incoming, PassedOver};
 use crate::engine::operations::Output;
-use crate::engine::peer::{Info, PeerId};
+use crate::engine::peer::{Counters, Info, PeerId};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::atomic::Until;
+use crate::memory::key::Key;
+use crate::memory::local::{Owned, Sink, Source};
+use crate::memory::region::Region;
 use crate::memory::shared::Span;
-use crate::message::{self, USER_SPACE};
+use crate::message::{self, Envelope, Received, Tag, USER_SPACE};
 use crate::protocol::frame::LONGEST_ACTIVE_HEADER;
-use crate::request::outcome;
+use crate::remote::RemoteRegion;
+use crate::request::{Request, outcome};
+use crate::transport::Transport;
 use crate::transport::counts::RailCounters;
-use crate::worker::Handle;
-use crate::{
-    Counters, Envelope, Error, ErrorKind, Incoming, Key, Local, Mode, Owned, PassedOver, Path,
-    Received, Region, RemoteRegion, Request, Result, Sink, Source, Tag, Transport, Until, lend,
-    watch,
-};
+use crate::transport::verbs::route::Path;
+use crate::worker::{Handle, Local, Mode};
+use crate::{lend, watch};
 
 /// Names an endpoint. No other endpoint of this process ever gets the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

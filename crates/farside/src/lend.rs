@@ -3,10 +3,12 @@
 
 use crate::engine::operations::Completion;
 use crate::engine::{Engine, Started};
+use crate::error::Result;
+use crate::memory::local::{Owned, Sink};
 use crate::memory::shared::{Span, SpanMut};
-use crate::worker::Handle;
+use crate::request::{Outcome, Request};
 use crate::worker::wait::{Abandon, Pace};
-use crate::{Mode, Outcome, Owned, Request, Result, Sink};
+use crate::worker::{Handle, Mode};
 
 /// Starts an operation on `span`, and waits for it. `begin` may keep the span only in the operation that it returns.
 #[inline(always)]

@@ -3,10 +3,12 @@
 use std::fmt;
 use std::net::SocketAddr;
 
+use crate::connect::Incoming;
+use crate::endpoint::Endpoint;
 use crate::engine::operations::Output;
-use crate::request::outcome;
-use crate::worker::Handle;
-use crate::{Endpoint, Incoming, Local, Mode, Request, Result};
+use crate::error::Result;
+use crate::request::{Request, outcome};
+use crate::worker::{Handle, Local, Mode};
 
 /// An address at which peers connect. Handshakes run in the background, and only callers that have
 /// proved the secret come out. Dropping it turns down those that wait.

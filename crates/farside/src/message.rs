@@ -2,13 +2,17 @@
 
 use std::fmt;
 
+use crate::endpoint::{Endpoint, EndpointId};
 use crate::engine::operations::Completion;
 use crate::engine::peer::PeerId;
+use crate::error::{Error, Failed, Result};
+use crate::lend;
+use crate::memory::local::{Owned, Sink};
 use crate::memory::shared::SpanMut;
 use crate::protocol::matching::{Label, Pattern};
+use crate::request::Request;
 use crate::request::sealed::Finish;
-use crate::worker::Handle;
-use crate::{Endpoint, EndpointId, Error, Failed, Local, Mode, Owned, Request, Result, Sink, lend};
+use crate::worker::{Handle, Local, Mode};
 
 /// Teams keep their tags in other spaces.
 pub(crate) const USER_SPACE: u32 = 0;

@@ -10,11 +10,12 @@ use smallbox::smallbox;
 
 use crate::engine::operations::{Completion, OperationId, Retained};
 use crate::engine::{Engine, Started};
+use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::lend::without_unwinding;
-use crate::worker::Handle;
+use crate::memory::local::Owned;
 use crate::worker::calls::{Callback, run_calls};
 use crate::worker::wait::{Pace, poll_until};
-use crate::{Error, ErrorKind, Failed, Keepable, Local, Mode, Owned, Result};
+use crate::worker::{Handle, Keepable, Local, Mode};
 
 /// What a [`Request`] gives.
 pub trait Outcome<M: Mode>: sealed::Finish<M, Failure = Self::Error> {
@@ -60,16 +61,16 @@ impl<M: Mode, B: Owned> Finish<M> for B {
 /// Implements [`Finish`] for an outcome that holds no buffer.
 macro_rules! outcome {
     ($type:ty, |$completion:pat_param, $worker:pat_param| $make:expr) => {
-        impl<M: $crate::Mode> $crate::request::sealed::Finish<M> for $type {
+        impl<M: $crate::worker::Mode> $crate::request::sealed::Finish<M> for $type {
             type Held = ();
-            type Failure = $crate::Error;
+            type Failure = $crate::error::Error;
 
             #[inline]
             fn finish(
                 (): (),
-                result: $crate::Result<$crate::engine::operations::Completion>,
+                result: $crate::error::Result<$crate::engine::operations::Completion>,
                 $worker: &$crate::worker::Handle<M>,
-            ) -> $crate::Result<Self> {
+            ) -> $crate::error::Result<Self> {
                 result.and_then(|$completion| $make)
             }
         }

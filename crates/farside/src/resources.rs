@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use crate::config::Config;
+use crate::error::Result;
 use crate::memory::buf::Pool;
 use crate::memory::grant::Grants;
 use crate::memory::registrar::Registrar;
@@ -9,7 +11,6 @@ use crate::sys::pool::ThreadPool;
 use crate::sys::tasks::Tasks;
 use crate::sys::{Creator, Mapping, Pages};
 use crate::transport::verbs::route::Adapters;
-use crate::{Config, Result};
 
 pub(crate) struct Resources {
     pub(crate) config: Config,

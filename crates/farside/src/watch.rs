@@ -1,9 +1,12 @@
 //! Waits on words of local regions.
 
 use crate::engine::peer::PeerId;
-use crate::worker::Handle;
+use crate::error::Result;
+use crate::memory::atomic::Until;
+use crate::memory::region::Region;
+use crate::request::Request;
 use crate::worker::wait::{Abandon, Pace, poll_until};
-use crate::{Mode, Region, Request, Result, Until};
+use crate::worker::{Handle, Mode};
 
 #[inline]
 pub(crate) fn wait<M: Mode>(

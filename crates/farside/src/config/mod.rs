@@ -20,7 +20,7 @@ use table::{LAUNCHER_VARIABLES, ROWS};
 pub use units::{parse_duration, parse_size};
 pub(crate) use value::ReservedQpn;
 
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 const PREFIX: &str = "FARSIDE_";
 

@@ -15,7 +15,7 @@ use rustix::fs::{AtFlags, CWD, RenameFlags};
 
 use super::file::read_small;
 use super::{Config, invalid};
-use crate::Result;
+use crate::error::Result;
 
 const MARK: &str = "farside-secret-v";
 const OTHER_WAYS: &str = "set FARSIDE_SECRET, or name a file with FARSIDE_SECRET_FILE";

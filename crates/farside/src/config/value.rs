@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::units::{parse_duration, parse_size, show_duration, show_size};
+use crate::address;
 use crate::config::algorithms::Forced;
-use crate::{Transport, address};
+use crate::transport::Transport;
 
 pub(super) struct Kind<T> {
     /// Completes the word "use" in an error.

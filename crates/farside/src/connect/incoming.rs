@@ -10,9 +10,9 @@ use super::choose::Agreement;
 use super::stream::Stream;
 use super::waiter::{Waiter, block_on};
 use super::{ACCEPTED, Connection, LONGEST_DATA, REJECTED};
+use crate::error::{Error, ErrorKind, Result};
 use crate::resources::Resources;
 use crate::sys::wait_readable;
-use crate::{Error, ErrorKind, Result};
 
 /// A caller that has proved the secret. Any worker of the same context may
 /// [`accept`](crate::Worker::accept) it, on any thread. Dropping it turns the caller down.

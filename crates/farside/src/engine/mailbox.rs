@@ -14,7 +14,7 @@ use std::time::Duration;
 use super::accept::HandshakeEvent;
 use super::peer::PeerId;
 use super::token;
-use crate::Result;
+use crate::error::Result;
 use crate::memory::grant::{Grant, Observer};
 use crate::protocol::frame::Terms;
 use crate::sys::{EventFd, Interest, Poller, Timer, lock};

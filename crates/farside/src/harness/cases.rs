@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use super::{Node, stream};
-use crate::Access;
+use crate::memory::access::Access;
 use crate::memory::shared::Span;
 use crate::protocol::frame::{HEADER, Header, Kind, MOST_UNPACKS};
 use crate::transport::Link;

@@ -19,13 +19,17 @@ use std::time::{Duration, Instant};
 pub use parsers::{address, handshake, key, settings};
 pub use rogue::{frames, ring};
 
+use crate::config::Config;
 use crate::connect::Connection;
+use crate::context::Context;
+use crate::endpoint::Endpoint;
+use crate::error::Error;
 use crate::sys::Fd;
 pub use crate::team::{bootstrap, notice};
-use crate::transport::Link;
 use crate::transport::tcp::TcpLink;
 pub use crate::transport::verbs::route::fuzz::route;
-use crate::{Config, Context, Endpoint, Error, Transport, Worker};
+use crate::transport::{Link, Transport};
+use crate::worker::Worker;
 
 /// A worker with one endpoint, which does nothing until it is given a turn.
 struct Node {

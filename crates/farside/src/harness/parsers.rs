@@ -12,12 +12,14 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use zerocopy::IntoBytes;
 
 use super::assert_fit_for_a_terminal;
+use crate::config::Config;
 use crate::connect::agree_blocking;
 use crate::connect::auth::{Role, authenticate};
+use crate::error::ErrorKind;
+use crate::memory::key::Key;
 use crate::protocol::handshake::Hello;
 use crate::resources::Resources;
 use crate::sys::Fd;
-use crate::{Config, ErrorKind, Key};
 
 /// The first byte chooses a role and settings, and the rest is all that the other end says.
 pub fn handshake(input: &[u8]) {

@@ -9,14 +9,20 @@ use std::os::unix::net::UnixStream;
 use zerocopy::IntoBytes;
 
 use super::{Node, assert_fit_for_a_terminal, stream};
+use crate::error::Error;
+use crate::memory::access::Access;
+use crate::memory::atomic::{Atomic, Signal};
+use crate::memory::key::Key;
+use crate::memory::region::Region;
 use crate::memory::shared::Span;
+use crate::message::{Message, Tag};
 use crate::protocol::frame::{Header, Kind};
+use crate::remote::RemoteRegion;
+use crate::request::{Outcome, Request};
 use crate::transport::Link;
 use crate::transport::link::Driver;
 use crate::transport::shm::ShmLink;
-use crate::{
-    Access, Atomic, Error, Key, Local, Message, Outcome, Region, RemoteRegion, Request, Signal, Tag,
-};
+use crate::worker::Local;
 
 const REGION: usize = 12 << 10;
 /// The part of the region that the peer may change.

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{BitOr, Bound, RangeBounds};
 
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// What peers may do to a region. Combine rights with `|`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

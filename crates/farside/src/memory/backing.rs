@@ -12,9 +12,11 @@ use super::executor::Executor;
 use super::grant::Observer;
 use super::registry::{Registered, Registry};
 use super::shared::{Span, SpanMut, Window};
+use crate::config::Config;
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::local::Foreign;
 use crate::sys::{Creator, Fd, Mapping, Pages, lock};
 use crate::transport::verbs::route::Adapter;
-use crate::{Config, Error, ErrorKind, Foreign, Result};
 
 /// The size and alignment of the status words that follow a shared region's data. The first counts
 /// sleeping waiters. Each other holds the serial number of a grant while that is live.

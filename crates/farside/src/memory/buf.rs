@@ -10,8 +10,8 @@ use foldhash::HashMap;
 use super::local::sealed::{Read, Stable, Write};
 use super::registry::Registered;
 use super::shared::{Span, SpanMut};
+use crate::error::{Error, ErrorKind, Result};
 use crate::sys::{Creator, HUGE_PAGE, Mapping, Pages, lock};
-use crate::{Error, ErrorKind, Result};
 
 const SMALLEST_CLASS: usize = 64;
 const SMALLEST_BLOCK: usize = 64 << 10;

@@ -9,9 +9,10 @@ use farside_verbs::{self as verbs, CompletionQueue, QueuePair, RemoteAddress};
 use super::atomic::{Operator, Update};
 use super::registry::register;
 use super::shared::{SpanMut, Window};
+use crate::config::Config;
+use crate::error::{Error, ErrorKind, Result};
 use crate::sys::{Mapping, lock};
 use crate::transport::verbs::route::{Adapter, Route, from_verbs};
-use crate::{Config, Error, ErrorKind, Result};
 
 /// An adapter that has not answered itself in this time never will.
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -15,10 +15,12 @@ use super::atomic::Update;
 use super::backing::Memory;
 use super::registry::{Granted, SHIFT_UNIT, register};
 use super::shared::SpanMut;
+use crate::error::Result;
+use crate::memory::access::Access;
+use crate::memory::key::Key;
 use crate::protocol::frame::{Refusal, Terms};
 use crate::sys::{lock, random};
 use crate::transport::verbs::route::Adapter;
-use crate::{Access, Key, Result};
 
 /// A worker, as memory tells it of events from any thread.
 pub(crate) trait Observer: Send + Sync {

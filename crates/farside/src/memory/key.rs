@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 const VERSION: u8 = 1;
 const BODY: usize = 1 + 8 + 16;

@@ -1,15 +1,17 @@
 //! A peer's region, mapped into this process.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
 
 use super::backing::STATUS;
 use super::shared::{Span, SpanMut, Window};
+use crate::error::{Error, Result};
+use crate::memory::access::Access;
 use crate::protocol::frame::Terms;
 use crate::protocol::violation;
 use crate::sys::{Fd, Mapping};
-use crate::{Access, Error, Result};
 
 /// Each span is the granted range if the grant has that right, and empty if not. So one check of
 /// bounds covers rights too, and nothing is written through a read-only mapping.

@@ -12,11 +12,14 @@ use super::backing::{Lent, Memory, Storage};
 use super::grant::Grant;
 use super::local::sealed::{Read, Stable, Write};
 use super::shared::{Span, SpanMut};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::access::Access;
+use crate::memory::atomic::{Atomic, Word};
+use crate::memory::key::Key;
+use crate::memory::local::{Foreign, Sink, Source};
 use crate::resources::Resources;
 use crate::sys::{HUGE_PAGE, Pages, lock};
-use crate::{
-    Access, Atomic, Error, ErrorKind, Foreign, Key, Result, Sink, Source, Transport, Word,
-};
+use crate::transport::Transport;
 
 /// Memory that peers may put to, get from and change atomically. It starts as zeros.
 ///

@@ -5,7 +5,7 @@
 //! endpoints hold next to nothing. A sender that is told no only announces its messages.
 
 use super::violation;
-use crate::Result;
+use crate::error::Result;
 
 /// What an idle sender keeps, so that its next small message needs no round trip.
 const IDLE: usize = 32 << 10;

@@ -9,7 +9,8 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::violation;
-use crate::{Error, ErrorKind, Result, Transport};
+use crate::error::{Error, ErrorKind, Result};
+use crate::transport::Transport;
 
 pub(crate) const MAGIC: [u8; 8] = *b"farside\0";
 /// The oldest protocol version that this build speaks.

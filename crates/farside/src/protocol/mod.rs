@@ -12,7 +12,7 @@ pub(crate) mod receive_credit;
 pub(crate) mod replay;
 pub(crate) mod striping;
 
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
 /// The error for a peer that broke the protocol.
 #[cold]

@@ -2,9 +2,12 @@
 
 use super::{RemoteRegion, count};
 use crate::engine::{Engine, Started};
-use crate::memory::access::check_word;
-use crate::memory::atomic::Update;
-use crate::{Access, Atomic, Mode, Outcome, Request, Result, Word, lend};
+use crate::error::Result;
+use crate::lend;
+use crate::memory::access::{Access, check_word};
+use crate::memory::atomic::{Atomic, Update, Word};
+use crate::request::{Outcome, Request};
+use crate::worker::Mode;
 
 impl<M: Mode> RemoteRegion<M> {
     /// Changes the aligned word at `offset`, without waiting for the peer. It has taken effect after a [`flush`](Self::flush).

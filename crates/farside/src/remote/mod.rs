@@ -9,14 +9,18 @@ mod transfer;
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
+use crate::endpoint::Endpoint;
 use crate::engine::operations::Output;
 use crate::engine::peer::Info;
 use crate::engine::peer::keys::UnpackedKey;
+use crate::error::Result;
+use crate::lend;
+use crate::memory::access::Access;
 use crate::request::outcome;
-use crate::worker::Handle;
-use crate::{Access, Endpoint, Local, Mode, Result, lend};
+use crate::worker::{Handle, Local, Mode};
 
 /// An unpacked key: a range of a peer's region, with the endpoint that reaches it. Dropping it releases the key.
 ///

@@ -2,12 +2,16 @@
 
 use super::{Piece, RemoteRegion, count};
 use crate::engine::{Engine, Started, Transfer};
-use crate::memory::access::{check_bounds, check_word};
-use crate::memory::atomic::Operator;
+use crate::error::{Error, ErrorKind, Result};
+use crate::lend;
+use crate::memory::access::{Access, check_bounds, check_word};
+use crate::memory::atomic::{Operator, Signal};
+use crate::memory::local::{Owned, Sink, Source};
 use crate::memory::mapped::Mapped;
 use crate::memory::shared::{Span, SpanMut};
 use crate::protocol::frame::Terms;
-use crate::{Access, Error, ErrorKind, Mode, Owned, Request, Result, Signal, Sink, Source, lend};
+use crate::request::Request;
+use crate::worker::Mode;
 
 /// A started put or get of more bytes than this is copied in slices, as its worker advances, and not
 /// before its call returns.

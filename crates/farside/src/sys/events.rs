@@ -10,7 +10,7 @@ use rustix::time::{
 };
 
 use super::Fd;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 pub(crate) use rustix::event::epoll::EventFlags as Interest;
 

@@ -14,7 +14,7 @@ use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
 use super::Fd;
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 

@@ -17,7 +17,7 @@ pub(crate) use mapping::{HUGE_PAGE, Mapping, Pages};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Locks a mutex whose contents stay consistent even if a holder panicked.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

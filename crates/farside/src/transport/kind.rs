@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind};
 
 /// A way to reach a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -7,7 +7,8 @@ use smallbox::space::S8;
 use super::{Handle, Mode, WorkerInner};
 use crate::engine::Call;
 use crate::engine::operations::{Completion, OperationId, Retained};
-use crate::{Message, Result};
+use crate::error::Result;
+use crate::message::Message;
 
 pub(crate) type Handler<M> = Box<dyn FnMut(Message<M>)>;
 pub(crate) type BoxedCallback<M> = SmallBox<dyn Callback<M>, S8>;

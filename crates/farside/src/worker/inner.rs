@@ -8,9 +8,10 @@ use std::time::{Duration, Instant};
 use super::calls::UserCode;
 use super::mode::sealed::Sharing;
 use super::{Mode, Shared};
+use crate::context::Context;
 use crate::engine::{Core, Entered};
+use crate::error::Result;
 use crate::sys::EventFd;
-use crate::{Context, Result};
 
 /// How long a worker that is dropped waits for peers which take nothing more.
 const FAREWELL: Duration = Duration::from_secs(2);

@@ -18,14 +18,19 @@ pub(crate) use inner::{Handle, WorkerInner};
 pub use mode::{Keepable, Local, Mode, Shared};
 use wait::{Pace, poll_until};
 
-use crate::connect::ListeningSocket;
+use crate::connect::{Incoming, ListeningSocket};
+use crate::context::Context;
+use crate::endpoint::{Endpoint, EndpointId};
 use crate::engine::peer::PeerId;
-use crate::message::{self, USER_SPACE};
+use crate::error::Result;
+use crate::listener::Listener;
+use crate::memory::atomic::Until;
+use crate::memory::local::{Owned, Sink};
+use crate::memory::region::Region;
+use crate::message::{self, Envelope, Message, Received, Tag, USER_SPACE};
+use crate::request::Request;
 use crate::sys::EventFd;
-use crate::{
-    Context, Endpoint, EndpointId, Envelope, Incoming, Listener, Message, Owned, Received, Region,
-    Request, Result, Sink, Tag, Until, watch,
-};
+use crate::watch;
 
 /// A set of queues, with the endpoints and listeners that use them. Clones share it.
 ///

@@ -7,8 +7,10 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::{WorkerInner, progress};
+use crate::context::Context;
+use crate::error::{Error, ErrorKind, Result};
 use crate::sys::EventFd;
-use crate::{Context, Error, ErrorKind, Result, Shared, Worker};
+use crate::worker::{Shared, Worker};
 
 struct Descriptor(Arc<EventFd>);
 

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use super::calls::run_calls;
 use super::{Handle, Mode, WorkerInner};
-use crate::Result;
 use crate::engine::operations::{Completion, OperationId};
 use crate::engine::{Engine, Entered};
+use crate::error::Result;
 
 /// Spinning this long covers a round trip on any transport.
 const SPIN: Duration = Duration::from_micros(25);

@@ -6,7 +6,12 @@
 use fastrand::Rng;
 
 use super::{World, contents, outcome};
-use crate::{Access, Atomic, ErrorKind, Region, RemoteRegion, Request, Signal};
+use crate::error::ErrorKind;
+use crate::memory::access::Access;
+use crate::memory::atomic::{Atomic, Signal};
+use crate::memory::region::Region;
+use crate::remote::RemoteRegion;
+use crate::request::Request;
 
 /// From a few bytes to more than a ring holds.
 const CELLS: [usize; 6] = [8, 40, 1500, 20_000, 70_000, 300_000];
@@ -86,7 +91,8 @@ impl Memory {
 
     /// Checks the flush and a cell's get, if they are done.
     fn collect(&mut self, index: usize, excused: &[ErrorKind]) {
-        let excuse = |error: crate::Error| assert!(excused.contains(&error.kind()), "{error}");
+        let excuse =
+            |error: crate::error::Error| assert!(excused.contains(&error.kind()), "{error}");
         if let Some((flush, versions)) = self.flush.take_if(|(flush, _)| flush.is_done())
             && outcome(flush).map_err(excuse).is_ok()
         {

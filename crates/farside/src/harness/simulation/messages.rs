@@ -6,8 +6,10 @@
 use fastrand::Rng;
 
 use super::{Ending, contents, outcome, size};
+use crate::error::ErrorKind;
 use crate::harness::Node;
-use crate::{ErrorKind, Received, Request, Tag};
+use crate::message::{Received, Tag};
+use crate::request::Request;
 
 const LONGEST_BITS: u32 = 19;
 

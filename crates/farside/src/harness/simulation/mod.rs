@@ -13,7 +13,9 @@ use std::ops::Range;
 use fastrand::Rng;
 
 use super::Node;
-use crate::{Error, ErrorKind, Request, Transport};
+use crate::error::{Error, ErrorKind};
+use crate::request::Request;
+use crate::transport::Transport;
 use memory::Memory;
 use messages::Messages;
 use wire::Wire;
@@ -77,7 +79,9 @@ fn contents(number: usize, len: usize) -> Vec<u8> {
     bytes
 }
 
-fn outcome<T: crate::Outcome<crate::Local>>(request: Request<T>) -> Result<T, Error> {
+fn outcome<T: crate::request::Outcome<crate::worker::Local>>(
+    request: Request<T>,
+) -> Result<T, Error> {
     assert!(request.is_done(), "a request hangs");
     request.wait().map_err(Into::into)
 }

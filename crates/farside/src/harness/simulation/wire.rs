@@ -8,10 +8,9 @@ use fastrand::Rng;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
-use crate::Transport;
 use crate::harness::stream;
-use crate::transport::Link;
 use crate::transport::shm::ShmLink;
+use crate::transport::{Link, Transport};
 
 /// The far ends of two streams. Rings have nothing between them.
 pub(super) struct Wire(Option<[UnixStream; 2]>, Vec<u8>);

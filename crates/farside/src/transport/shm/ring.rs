@@ -6,7 +6,7 @@
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
-use crate::Result;
+use crate::error::Result;
 use crate::protocol::violation;
 
 /// Shared 64-bit words, by byte offset. The model checker brings its own.

@@ -1,7 +1,8 @@
 //! The RDMA devices that a context has opened.
 
 use std::fs;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -13,9 +14,10 @@ use super::events::Events;
 use super::history::History;
 use super::place::Place;
 use super::{QueueSizes, from_verbs, locked_memory_limit};
-use crate::config::ReservedQpn;
+use crate::config::{Config, ReservedQpn};
+use crate::error::Result;
 use crate::sys::lock;
-use crate::{Config, Result, Transport};
+use crate::transport::Transport;
 
 /// No event tells of a new device, or of a new MTU.
 const SURVEY_LASTS: Duration = Duration::from_secs(10);

@@ -10,7 +10,7 @@ use if_addrs::{IfAddr, Interface};
 
 use super::Adapter;
 use super::conversation::{Reader, put_option, put_text};
-use crate::Config;
+use crate::config::Config;
 
 /// As many as fit one message, with the longest names.
 const MOST_CANDIDATES: usize = 40;

@@ -1,8 +1,7 @@
 //! The lock step of a negotiation. In each step both sides speak and then listen, so both learn of
 //! either's failure, and they always take the same next step.
 
-use crate::error::printable;
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, printable};
 
 /// Whole messages of at most 4 KiB on the authenticated socket, under the handshake's deadline.
 pub(crate) trait Talk {

@@ -2,14 +2,15 @@
 //! know is kept here.
 
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
 use farside_verbs::{AsyncEvent, EventKind, Port};
 
 use super::{Adapter, from_verbs};
+use crate::error::{Error, ErrorKind, Result};
 use crate::sys::{EventFd, lock};
-use crate::{Error, ErrorKind, Result};
 
 #[derive(Debug)]
 pub(super) struct Events {

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 
 use super::conversation::{Setback, Talk, agree, agree_each};
 use super::{Offer, rank};
-use crate::Result;
+use crate::error::Result;
 use crate::harness::assert_fit_for_a_terminal;
 use crate::protocol::rails::Report;
 use crate::sys::Fd;

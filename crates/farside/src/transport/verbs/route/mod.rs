@@ -33,7 +33,8 @@ pub(crate) use conversation::Talk;
 pub(crate) use negotiate::negotiate;
 pub(crate) use sizes::{QueueSizes, locked_memory_limit};
 
-use crate::{Config, Error, ErrorKind, Result};
+use crate::config::Config;
+use crate::error::{Error, ErrorKind, Result};
 
 /// The local end of an RDMA connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
