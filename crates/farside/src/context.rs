@@ -7,9 +7,10 @@ use crate::config::Config;
 use crate::error::Result;
 use crate::memory::access::Access;
 use crate::memory::buf::Buf;
-use crate::memory::region::{Region, RegionBuilder};
+use crate::region::{Region, RegionBuilder};
 use crate::resources::Resources;
-use crate::service::{Service, Task};
+use crate::service::Service;
+use crate::sys::tasks::Task;
 use crate::worker::{Shared, Worker};
 
 /// Settings, devices, registered memory and the service thread. Clones share them.

@@ -12,15 +12,15 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::memory::atomic::Until;
 use crate::memory::key::Key;
 use crate::memory::local::{Owned, Sink, Source};
-use crate::memory::region::Region;
 use crate::memory::shared::Span;
 use crate::message::{self, Envelope, Received, Tag, USER_SPACE};
 use crate::protocol::frame::LONGEST_ACTIVE_HEADER;
+use crate::protocol::transport::Transport;
+use crate::region::Region;
 use crate::remote::RemoteRegion;
 use crate::request::{Request, outcome};
-use crate::transport::Transport;
+use crate::route::Path;
 use crate::transport::counts::RailCounters;
-use crate::transport::verbs::route::Path;
 use crate::worker::{Handle, Local, Mode};
 use crate::{lend, watch};
 

@@ -7,10 +7,10 @@ use crate::error::Result;
 use crate::memory::buf::Pool;
 use crate::memory::grant::Grants;
 use crate::memory::registrar::Registrar;
+use crate::route::Adapters;
 use crate::sys::pool::ThreadPool;
 use crate::sys::tasks::Tasks;
 use crate::sys::{Creator, Mapping, Pages};
-use crate::transport::verbs::route::Adapters;
 
 pub(crate) struct Resources {
     pub(crate) config: Config,

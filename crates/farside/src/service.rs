@@ -13,8 +13,7 @@ use crate::engine::mailbox::{Mailbox, TICK, attention};
 use crate::engine::{Core, Entered};
 use crate::error::{Error, Result};
 use crate::resources::Resources;
-pub(crate) use crate::sys::tasks::Task;
-use crate::sys::tasks::Tasks;
+use crate::sys::tasks::{Task, Tasks};
 use crate::sys::{EventFd, Interest, Poller, lock};
 
 const STOP: u64 = u64::MAX;

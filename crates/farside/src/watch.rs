@@ -3,7 +3,7 @@
 use crate::engine::peer::PeerId;
 use crate::error::Result;
 use crate::memory::atomic::Until;
-use crate::memory::region::Region;
+use crate::region::Region;
 use crate::request::Request;
 use crate::worker::wait::{Abandon, Pace, poll_until};
 use crate::worker::{Handle, Mode};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::Origin;
 use super::value::{self, DeviceName, Kind, ReservedQpn};
 use crate::config::algorithms::Forced;
-use crate::transport::Transport;
+use crate::protocol::transport::Transport;
 
 /// Variables that a launcher gives each rank. They are not settings, and not typing mistakes.
 pub(super) const LAUNCHER_VARIABLES: &[&str] = &["FARSIDE_RANK", "FARSIDE_SIZE", "FARSIDE_JOB"];

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::units::{parse_duration, parse_size, show_duration, show_size};
 use crate::address;
 use crate::config::algorithms::Forced;
-use crate::transport::Transport;
+use crate::protocol::transport::Transport;
 
 pub(super) struct Kind<T> {
     /// Completes the word "use" in an error.

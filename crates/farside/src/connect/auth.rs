@@ -11,8 +11,7 @@ use super::waiter::{Waiter, block_on};
 use crate::config::Config;
 use crate::config::secret::Secret;
 use crate::error::{Error, ErrorKind, Result};
-pub(crate) use crate::protocol::handshake::Role;
-use crate::protocol::handshake::{Hello, Protocol, check_magic, proof};
+use crate::protocol::handshake::{Hello, Protocol, Role, check_magic, proof};
 use crate::resources::Resources;
 use crate::sys::random;
 

@@ -13,13 +13,14 @@ use super::waiter::Waiter;
 use super::{Connection, shm, verbs};
 use crate::error::{Error, ErrorKind, Result, contain_panic};
 use crate::protocol::handshake::{Parameters, Protocol, Role};
+use crate::protocol::transport::Transport;
 use crate::resources::Resources;
+use crate::route::Route;
 use crate::sys::Fd;
+use crate::transport::Link;
 use crate::transport::shm::ShmLink;
 use crate::transport::tcp::TcpLink;
 use crate::transport::verbs::VerbsLink;
-use crate::transport::verbs::route::Route;
-use crate::transport::{Link, Transport};
 
 /// Why an endpoint does not use a transport that would have been better.
 #[derive(Clone, Debug, PartialEq, Eq)]

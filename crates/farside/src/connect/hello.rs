@@ -4,11 +4,12 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::auth::{Role, authenticate, greet};
+use super::auth::{authenticate, greet};
 use super::stream::Stream;
 use super::waiter::{Waiter, block_on};
 use crate::config::Config;
 use crate::error::Result;
+use crate::protocol::handshake::Role;
 use crate::resources::Resources;
 use crate::sys::tasks::Task;
 

@@ -30,8 +30,9 @@ pub(crate) use dial::dial;
 pub use incoming::Incoming;
 
 use crate::protocol::handshake::Protocol;
-use crate::transport::Transport;
-use crate::transport::{Link, Path};
+use crate::protocol::transport::Transport;
+use crate::route::Path;
+use crate::transport::Link;
 
 /// The most bytes of connect data, and of a reason for rejecting.
 const LONGEST_DATA: usize = 4096;

@@ -17,8 +17,8 @@ use super::waiter::{Waiter, block_on};
 use crate::error::Result;
 use crate::protocol::handshake::Role;
 use crate::resources::Resources;
+use crate::route::{self, Route, Talk, Unusable};
 use crate::sys::Fd;
-use crate::transport::verbs::route::{self, Route, Talk, Unusable};
 
 const LATE: &str = "no RDMA route was agreed in time (see the debug log of both sides, \
                     or raise FARSIDE_CONNECT_TIMEOUT)";

@@ -24,11 +24,12 @@ use crate::connect::Connection;
 use crate::context::Context;
 use crate::endpoint::Endpoint;
 use crate::error::Error;
+use crate::protocol::transport::Transport;
+pub use crate::route::fuzz::route;
 use crate::sys::Fd;
 pub use crate::team::{bootstrap, notice};
+use crate::transport::Link;
 use crate::transport::tcp::TcpLink;
-pub use crate::transport::verbs::route::fuzz::route;
-use crate::transport::{Link, Transport};
 use crate::worker::Worker;
 
 /// A worker with one endpoint, which does nothing until it is given a turn.

@@ -14,10 +14,10 @@ use zerocopy::IntoBytes;
 use super::assert_fit_for_a_terminal;
 use crate::config::Config;
 use crate::connect::agree_blocking;
-use crate::connect::auth::{Role, authenticate};
+use crate::connect::auth::authenticate;
 use crate::error::ErrorKind;
 use crate::memory::key::Key;
-use crate::protocol::handshake::Hello;
+use crate::protocol::handshake::{Hello, Role};
 use crate::resources::Resources;
 use crate::sys::Fd;
 

@@ -15,8 +15,8 @@ use super::shared::{Span, SpanMut, Window};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::local::Foreign;
+use crate::route::Adapter;
 use crate::sys::{Creator, Fd, Mapping, Pages, lock};
-use crate::transport::verbs::route::Adapter;
 
 /// The size and alignment of the status words that follow a shared region's data. The first counts
 /// sleeping waiters. Each other holds the serial number of a grant while that is live.
@@ -26,11 +26,11 @@ pub(crate) struct Memory {
     // Dropped before the storage.
     executor: Option<Executor>,
     bytes: Registered<Storage>,
-    pub(super) len: usize,
-    pub(super) is_revocable: bool,
+    pub(crate) len: usize,
+    pub(crate) is_revocable: bool,
     /// The adapters through which peers may reach it. Empty for all.
     pub(super) devices: Vec<String>,
-    pub(super) creator: Creator,
+    pub(crate) creator: Creator,
     sleepers: Mutex<Slab<Arc<dyn Observer>>>,
     /// Stands in for the first status word where there is none.
     sleeper_count: AtomicU64,
@@ -38,7 +38,7 @@ pub(crate) struct Memory {
     marks: Mutex<Slab<()>>,
 }
 
-pub(super) enum Storage {
+pub(crate) enum Storage {
     Shared(Window, Fd),
     Private(Window),
     Foreign(Lent),
@@ -46,18 +46,18 @@ pub(super) enum Storage {
 
 /// Foreign memory, which its region holds too. Whoever else lets go last may be inside an engine,
 /// where an owner's destructor that takes a lock or uses the worker would never return.
-pub(super) struct Lent(pub(super) Option<Arc<Foreign>>);
+pub(crate) struct Lent(pub(crate) Option<Arc<Foreign>>);
 
 impl Drop for Lent {
     fn drop(&mut self) {
         if let Some(last) = self.0.take().and_then(Arc::into_inner) {
-            _ = std::thread::Builder::new().name("farside-release".into()).spawn(|| drop(last));
+            _ = crate::sys::thread::spawn("farside-release", || drop(last));
         }
     }
 }
 
 impl Storage {
-    pub(super) fn allocate(len: usize, is_shared: bool, pages: Pages) -> Result<Self> {
+    pub(crate) fn allocate(len: usize, is_shared: bool, pages: Pages) -> Result<Self> {
         let with_status = len.saturating_add(2 * STATUS - 1) / STATUS * STATUS;
         match is_shared.then(|| Mapping::shared("farside-region", with_status, pages)) {
             Some(Ok((mapping, fd))) => return Ok(Self::Shared(Window::new(mapping), fd)),
@@ -83,7 +83,7 @@ impl Storage {
 }
 
 impl Memory {
-    pub(super) fn new(
+    pub(crate) fn new(
         storage: Storage,
         len: usize,
         is_revocable: bool,
@@ -103,7 +103,7 @@ impl Memory {
         }
     }
 
-    pub(super) fn leave_atomics_to(
+    pub(crate) fn leave_atomics_to(
         &mut self,
         adapter: &Arc<Adapter>,
         config: &Config,
@@ -121,7 +121,7 @@ impl Memory {
     }
 
     #[inline(always)]
-    pub(super) fn span(&self) -> SpanMut<'_> {
+    pub(crate) fn span(&self) -> SpanMut<'_> {
         self.registry().span()
     }
 
@@ -144,7 +144,7 @@ impl Memory {
 
     /// The word must be aligned and in bounds.
     #[inline]
-    pub(super) fn update(&self, offset: usize, update: Update) -> Result<u64> {
+    pub(crate) fn update(&self, offset: usize, update: Update) -> Result<u64> {
         match &self.executor {
             Some(executor) => executor.run(offset, update),
             None => Ok(update.run(self.span(), offset).unwrap_or_default()),

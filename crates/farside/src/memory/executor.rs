@@ -11,8 +11,8 @@ use super::registry::register;
 use super::shared::{SpanMut, Window};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
+use crate::route::{Adapter, Route, from_verbs};
 use crate::sys::{Mapping, lock};
-use crate::transport::verbs::route::{Adapter, Route, from_verbs};
 
 /// An adapter that has not answered itself in this time never will.
 const PATIENCE: Duration = Duration::from_secs(10);

@@ -19,8 +19,8 @@ use crate::error::Result;
 use crate::memory::access::Access;
 use crate::memory::key::Key;
 use crate::protocol::frame::{Refusal, Terms};
+use crate::route::Adapter;
 use crate::sys::{lock, random};
-use crate::transport::verbs::route::Adapter;
 
 /// A worker, as memory tells it of events from any thread.
 pub(crate) trait Observer: Send + Sync {
@@ -45,7 +45,7 @@ pub(crate) struct Grant {
     pub(crate) memory: Arc<Memory>,
     pub(crate) access: Access,
     pub(crate) len: usize,
-    pub(super) key: Key,
+    pub(crate) key: Key,
     offset: usize,
     serial: u64,
     /// Moves the range's address for adapters to a random place. Adapters recycle keys, and a late
@@ -76,7 +76,7 @@ impl Grants {
     }
 
     /// The range must lie within the memory.
-    pub(super) fn add(
+    pub(crate) fn add(
         &self,
         memory: &Arc<Memory>,
         (offset, len): (usize, usize),
@@ -115,7 +115,7 @@ impl Grants {
 
     /// Ends a grant and tells its holders. With `at_once` adapters lose their access now. Otherwise they
     /// keep it until the holders have heard, so that an operation under way does not fail its queue pair.
-    pub(super) fn end(&self, grant: &Grant, at_once: bool) -> Result<()> {
+    pub(crate) fn end(&self, grant: &Grant, at_once: bool) -> Result<()> {
         lock(&self.table).remove(&grant.key.id);
         let mut state = lock(&grant.state);
         grant.live.store(false, Release);

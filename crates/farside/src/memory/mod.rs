@@ -1,4 +1,4 @@
-//! Memory: regions that peers reach, keys to them, pooled buffers, and the local side of operations.
+//! Memory: what lies behind regions, keys to them, pooled buffers, and the local side of operations.
 
 pub(crate) mod access;
 pub(crate) mod allocator;
@@ -14,7 +14,6 @@ pub(crate) mod key;
 pub(crate) mod local;
 pub(crate) mod mapped;
 pub(crate) mod reduce;
-pub(crate) mod region;
 pub(crate) mod registrar;
 pub(crate) mod registry;
 pub(crate) mod shared;

@@ -10,8 +10,8 @@ use farside_verbs::raw::{Piece, Registration};
 use super::shared::{Span, SpanMut};
 use super::{allocator, buf};
 use crate::error::{Result, contain_panic};
+use crate::route::{Adapter, from_verbs, locked_memory_limit};
 use crate::sys::lock;
-use crate::transport::verbs::route::{Adapter, from_verbs, locked_memory_limit};
 
 /// From this length on, registering memory for one operation costs less than copying it.
 pub(crate) const WORTH_REGISTERING: usize = 256 << 10;

@@ -10,7 +10,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::violation;
 use crate::error::{Error, ErrorKind, Result};
-use crate::transport::Transport;
+use crate::protocol::transport::Transport;
 
 pub(crate) const MAGIC: [u8; 8] = *b"farside\0";
 /// The oldest protocol version that this build speaks.

@@ -11,6 +11,7 @@ pub(crate) mod rails;
 pub(crate) mod receive_credit;
 pub(crate) mod replay;
 pub(crate) mod striping;
+pub(crate) mod transport;
 
 use crate::error::{Error, ErrorKind};
 

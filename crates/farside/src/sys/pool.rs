@@ -5,8 +5,9 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
 use super::fd::Creator;
-use super::{lock, thread};
+use super::lock;
 use crate::error::{Error, Result, contain_panic};
+use crate::sys::thread::spawn;
 
 /// How long a thread waits for another job before it exits.
 const IDLE: Duration = Duration::from_secs(1);
@@ -48,7 +49,7 @@ impl ThreadPool {
         let mut state = lock(&self.shared.state);
         if state.busy + state.jobs.len() >= state.threads && state.threads < self.most {
             let shared = self.shared.clone();
-            match thread::spawn(self.name, move || shared.work()) {
+            match spawn(self.name, move || shared.work()) {
                 Ok(_) => state.threads += 1,
                 Err(_) if state.threads > 0 => {}
                 Err(cause) => {

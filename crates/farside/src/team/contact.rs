@@ -10,7 +10,7 @@ use super::wire::{Reader, Writer, malformed};
 use crate::collective::tuning::FINGERPRINT;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::transport::Transport;
+use crate::protocol::transport::Transport;
 
 /// A host with more addresses advertises its best ones.
 const MOST_ADDRESSES: usize = 16;

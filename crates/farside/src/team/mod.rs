@@ -37,7 +37,7 @@ use crate::context::Context;
 use crate::endpoint::Endpoint;
 use crate::error::{Error, ErrorKind, Result, printable};
 use crate::memory::key::Key;
-use crate::memory::region::Region;
+use crate::region::Region;
 use crate::remote::RemoteRegion;
 use crate::sys::Creator;
 use crate::worker::{Shared, Worker};

@@ -1,6 +1,6 @@
 //! What links count.
 
-use super::verbs::route::Path;
+use crate::route::Path;
 
 /// A link's share of an endpoint's counters.
 #[derive(Clone, Copy, Debug, Default)]

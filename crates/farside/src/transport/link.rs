@@ -12,11 +12,11 @@ use super::io::{Io, LinkId};
 use super::shm::ShmLink;
 use super::slice::{Place, Slice, SliceEvent, Taken, Unflushed};
 use super::tcp::TcpLink;
-use super::verbs::route::Adapter;
 use super::verbs::{Completion, VerbsLink};
 use crate::error::Result;
 use crate::memory::shared::{Span, SpanMut};
 use crate::protocol::frame::{HEADER, Header};
+use crate::route::Adapter;
 use crate::sys::{Fd, Interest};
 
 /// An enum, since a trait object would keep the shortest operations from being inlined.

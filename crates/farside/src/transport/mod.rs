@@ -2,7 +2,6 @@
 
 pub(crate) mod counts;
 pub(crate) mod io;
-mod kind;
 pub(crate) mod link;
 pub(crate) mod shm;
 pub(crate) mod slice;
@@ -11,10 +10,8 @@ pub(crate) mod verbs;
 
 use std::os::fd::BorrowedFd;
 
-pub use kind::Transport;
 pub(crate) use link::Link;
 use rustix::net::{RecvFlags, SendFlags};
-pub(crate) use verbs::route::Path;
 
 use crate::error::{Error, ErrorKind, Result};
 

@@ -5,8 +5,8 @@ use std::ptr::NonNull;
 use crate::context::Context;
 use crate::error::Result;
 use crate::memory::access::Access;
-use crate::memory::region::Region;
 use crate::memory::shared::{Span, SpanMut};
+use crate::region::Region;
 use crate::remote::RemoteRegion;
 use crate::worker::Shared;
 

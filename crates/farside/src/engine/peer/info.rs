@@ -6,7 +6,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 
 use crate::connect::PassedOver;
-use crate::transport::{Path, Transport};
+use crate::protocol::transport::Transport;
+use crate::route::Path;
 
 /// A serial number that is never reused, above the peer's index in its engine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

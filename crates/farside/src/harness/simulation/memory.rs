@@ -9,7 +9,7 @@ use super::{World, contents, outcome};
 use crate::error::ErrorKind;
 use crate::memory::access::Access;
 use crate::memory::atomic::{Atomic, Signal};
-use crate::memory::region::Region;
+use crate::region::Region;
 use crate::remote::RemoteRegion;
 use crate::request::Request;
 

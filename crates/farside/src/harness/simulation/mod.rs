@@ -14,8 +14,8 @@ use fastrand::Rng;
 
 use super::Node;
 use crate::error::{Error, ErrorKind};
+use crate::protocol::transport::Transport;
 use crate::request::Request;
-use crate::transport::Transport;
 use memory::Memory;
 use messages::Messages;
 use wire::Wire;

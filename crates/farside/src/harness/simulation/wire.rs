@@ -9,8 +9,9 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
 use crate::harness::stream;
+use crate::protocol::transport::Transport;
+use crate::transport::Link;
 use crate::transport::shm::ShmLink;
-use crate::transport::{Link, Transport};
 
 /// The far ends of two streams. Rings have nothing between them.
 pub(super) struct Wire(Option<[UnixStream; 2]>, Vec<u8>);

@@ -5,11 +5,11 @@ use std::ptr::NonNull;
 use farside_verbs::Access;
 use farside_verbs::raw::{Piece, Registration};
 
-use super::route::Adapter;
 use crate::error::Result;
 use crate::memory::registry::{deregister, register};
 use crate::memory::shared::{Span, SpanMut};
 use crate::protocol::frame::HEADER;
+use crate::route::Adapter;
 use crate::sys::Mapping;
 
 /// The most bytes in one send: a frame's header and 8 KiB. Peers must agree on it.

@@ -9,11 +9,11 @@ use farside_verbs::raw::{Registration, Window};
 use farside_verbs::{Access, CompletionChannel, CompletionQueue, RemoteAddress};
 
 use super::buffers::{BUFFER, Buffer, Pool};
-use super::route::{Adapter, QueueSizes, from_verbs};
 use crate::error::{Error, Result};
 use crate::memory::registry::register;
 use crate::memory::shared;
 use crate::protocol::receive_credit::LEAST_WINDOW;
+use crate::route::{Adapter, QueueSizes, from_verbs};
 use crate::sys::Mapping;
 
 /// The send requests that a queue pair may always have outstanding.

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use farside_verbs::raw::WorkCompletion;
 
 use super::device::{Device, Queue};
-use super::route::{Adapter, from_verbs};
 use crate::error::{Error, Result};
+use crate::route::{Adapter, from_verbs};
 use crate::sys::{Interest, Poller};
 
 const POLL_BATCH: usize = 64;

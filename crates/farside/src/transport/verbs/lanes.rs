@@ -6,10 +6,10 @@ use farside_verbs::RemoteAddress;
 
 use super::fabric::{Completion, Fabric};
 use super::pair::Pair;
-use super::route::Route;
 use crate::error::{Result, contain_panic};
 use crate::protocol::rails::{Backoff, LaneEnd, Phase, Report};
 use crate::protocol::striping::members;
+use crate::route::Route;
 use crate::sys::random;
 use crate::transport::counts::{LinkCounts, RailCounters};
 

@@ -10,12 +10,12 @@ use super::buffers::{Buffer, LONGEST_PIECE};
 use super::device::{Device, LEAST_SENDS};
 use super::fabric::Completion;
 use super::log::{Log, Record};
-use super::route::{Route, from_verbs};
 use crate::error::{Error, Result, contain_panic};
 use crate::memory::shared::Span;
 use crate::protocol::frame::{HEADER, Header, Kind};
 use crate::protocol::receive_credit::{Content, LEAST_WINDOW, ReceiveCredit};
 use crate::protocol::violation;
+use crate::route::{Route, from_verbs};
 use crate::transport::counts::LinkCounts;
 use crate::transport::slice::Place;
 

@@ -8,7 +8,6 @@ use farside_verbs::{Access, RemoteAddress};
 use super::super::buffers::LONGEST_PIECE;
 use super::super::control::Control;
 use super::super::lanes::Lanes;
-use super::super::route::Adapter;
 use super::{Flight, Kind, Slices, Stage};
 use crate::error::Result;
 use crate::memory::allocator::Tracked;
@@ -16,6 +15,7 @@ use crate::memory::registry::{Registry, WORTH_REGISTERING, register};
 use crate::memory::shared::Span;
 use crate::protocol::frame::HEADER;
 use crate::protocol::striping::{Striping, members};
+use crate::route::Adapter;
 use crate::transport::io::{Io, LinkId};
 use crate::transport::slice::{Action, Place, Slice, SliceEvent, Taken, Unflushed};
 

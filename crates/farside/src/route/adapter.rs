@@ -16,8 +16,8 @@ use super::place::Place;
 use super::{QueueSizes, from_verbs, locked_memory_limit};
 use crate::config::{Config, ReservedQpn};
 use crate::error::Result;
+use crate::protocol::transport::Transport;
 use crate::sys::lock;
-use crate::transport::Transport;
 
 /// No event tells of a new device, or of a new MTU.
 const SURVEY_LASTS: Duration = Duration::from_secs(10);

@@ -1,16 +1,12 @@
 //! The fuzz target for what a verbs peer says on its TCP socket.
 
 use std::collections::HashSet;
-use std::io::Write;
-use std::os::unix::net::UnixStream;
 
 use super::conversation::{Setback, Talk, agree, agree_each};
 use super::{Offer, rank};
 use crate::error::Result;
 use crate::harness::assert_fit_for_a_terminal;
-use crate::protocol::rails::Report;
-use crate::sys::Fd;
-use crate::transport::verbs::side::{Note, Side, next_note};
+use crate::transport::verbs::fuzz::notes;
 
 /// The first byte chooses what the rest is: the opening of a negotiation, or the notes that follow one.
 pub fn route(input: &[u8]) {
@@ -62,23 +58,5 @@ fn opening(mut said: &[u8]) {
     for [client, server] in ranked.into_iter().map(|it| it.pair) {
         assert_eq!(clients[client].kind, servers[server].kind);
         _ = farside_verbs::Path::between(&clients[client].address, &servers[server].address);
-    }
-}
-
-fn notes(said: &[u8]) {
-    let (near, mut far) = UnixStream::pair().unwrap();
-    far.write_all(said).unwrap();
-    drop(far);
-    let mut side = Side::new(Fd::new(near));
-    let mut report = Report::new(2);
-    while let Ok(notes) = side.read() {
-        let mut rest = &notes[..];
-        while let Ok(Some(note)) = next_note(&mut rest).inspect_err(assert_fit_for_a_terminal) {
-            if let Note::Report(bytes) = note {
-                _ = report.update(bytes).inspect_err(assert_fit_for_a_terminal);
-                assert_is_plain(&report.cause);
-                _ = report.lanes[0].next_step(&report.lanes[1]);
-            }
-        }
     }
 }

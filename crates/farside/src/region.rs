@@ -7,19 +7,18 @@ use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
 
-use super::access::{check_word, out_of_range, resolve};
-use super::backing::{Lent, Memory, Storage};
-use super::grant::Grant;
-use super::local::sealed::{Read, Stable, Write};
-use super::shared::{Span, SpanMut};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::access::Access;
+use crate::memory::access::{Access, check_word, out_of_range, resolve};
 use crate::memory::atomic::{Atomic, Word};
+use crate::memory::backing::{Lent, Memory, Storage};
+use crate::memory::grant::Grant;
 use crate::memory::key::Key;
+use crate::memory::local::sealed::{Read, Stable, Write};
 use crate::memory::local::{Foreign, Sink, Source};
+use crate::memory::shared::{Span, SpanMut};
+use crate::protocol::transport::Transport;
 use crate::resources::Resources;
 use crate::sys::{HUGE_PAGE, Pages, lock};
-use crate::transport::Transport;
 
 /// Memory that peers may put to, get from and change atomically. It starts as zeros.
 ///
