@@ -135,13 +135,15 @@ impl Team {
     /// It is a collective call.
     #[pyo3(signature = (color, key=0))]
     fn split(&self, py: Python<'_>, color: u32, key: i64) -> Result<Self> {
-        let part = self.together(py, move |team| team.split(color, key))?;
-        // Both teams have one worker, and so one set of handlers.
-        Ok(Self {
-            worker: self.worker.clone_ref(py),
-            endpoints: Mutex::default(),
-            inner: part.into(),
-        })
+        Ok(self.sibling(py, self.together(py, move |team| team.split(color, key))?))
+    }
+
+    /// Makes a team of the ranks that are still there, and lists the others by their ranks here.
+    ///
+    /// Every survivor calls it once, typically after an error, and all get the same list.
+    fn shrink(&self, py: Python<'_>) -> Result<(Self, Vec<usize>)> {
+        let (smaller, lost) = self.together(py, farside::Team::shrink)?;
+        Ok((self.sibling(py, smaller), lost))
     }
 
     /// Gives every rank access to each rank's `region`, its own included. It is a collective call.
@@ -322,6 +324,11 @@ impl Team {
     fn new(py: Python<'_>, team: farside::Team) -> Result<Self> {
         let worker = Py::new(py, Worker::from(team.worker().clone()))?;
         Ok(Self { worker, endpoints: Mutex::default(), inner: team.into() })
+    }
+
+    /// Teams of one job have one worker, and so one set of handlers.
+    fn sibling(&self, py: Python<'_>, team: farside::Team) -> Self {
+        Self { worker: self.worker.clone_ref(py), endpoints: Mutex::default(), inner: team.into() }
     }
 
     /// Makes a collective call that has only a blocking form.

@@ -34,6 +34,19 @@ def teams(transport):
     return on_all(join, range(SIZE))
 
 
+def test_the_others_shrink_a_team_that_a_rank_has_left(teams):
+    parts = on_all(lambda team: team.split(0), teams)
+    del parts[1]
+
+    def work(team):
+        smaller, lost = team.shrink()
+        data = np.array([team.rank + 1])
+        smaller.allreduce(data)
+        return lost, smaller.rank, data[0]
+
+    assert on_all(work, parts) == [([1], 0, 4), ([1], 1, 4)]
+
+
 def test_reductions_match_numpy(teams):
     arithmetic = {Op.SUM: np.add, Op.PRODUCT: np.multiply, Op.MIN: np.minimum, "max": np.maximum}
     bitwise = {Op.BIT_AND: np.bitwise_and, Op.BIT_OR: np.bitwise_or, Op.BIT_XOR: np.bitwise_xor}

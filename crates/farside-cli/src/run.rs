@@ -16,6 +16,9 @@ pub struct Args {
     /// Let every rank run on any core
     #[arg(long)]
     no_pin: bool,
+    /// Let the other ranks go on when one fails, for programs that shrink their team
+    #[arg(long)]
+    keep_going: bool,
     /// How long ranks have to end after a signal or a failure, before they are killed
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = farside::parse_duration)]
     grace: Duration,
@@ -30,6 +33,9 @@ pub fn run(args: &Args) -> Result {
     let mut job = Job::new(args.ranks.into(), &args.program[0], &args.program[1..]);
     if args.no_pin {
         job = job.unpinned();
+    }
+    if args.keep_going {
+        job = job.keep_going();
     }
     // A lone rank has nobody to mix its lines with, and a debugger's prompt has to show.
     if args.ranks == 1 {

@@ -60,6 +60,12 @@ impl Job {
         self
     }
 
+    /// Lets the other ranks go on when one fails.
+    pub fn keep_going(mut self) -> Self {
+        self.supervisor.arg("--keep-going");
+        self
+    }
+
     /// How long ranks have between being told to end and being killed.
     pub fn grace(mut self, time: Duration) -> Self {
         let option = format!("--grace={}ns", time.as_nanos());

@@ -14,7 +14,7 @@ use rustix::process::{getpgid, getpid, getrlimit, setrlimit, wait};
 use super::relay::{Relay, Sink};
 use super::signals::{self, Signals};
 use super::{children, pin};
-use crate::failure::{Failure, Result};
+use crate::failure::{Failure, Result, note};
 
 /// Time for the others to say their last words when a rank has failed, or all have ended.
 const LINGER: Duration = Duration::from_millis(250);
@@ -27,6 +27,8 @@ pub struct Args {
     no_pin: bool,
     #[arg(long)]
     direct_output: bool,
+    #[arg(long)]
+    keep_going: bool,
     #[arg(long, default_value = "5s", value_parser = farside::parse_duration)]
     grace: Duration,
     #[arg(required = true)]
@@ -44,6 +46,10 @@ struct Supervisor {
     /// The signal that asked the job to end.
     interrupted: Option<c_int>,
     failures: Vec<String>,
+    keep_going: bool,
+    /// The ranks that were killed while the job kept going. They fail it only if no rank succeeds.
+    losses: Vec<String>,
+    has_success: bool,
 }
 
 pub fn run(args: &Args) -> Result {
@@ -51,7 +57,7 @@ pub fn run(args: &Args) -> Result {
     // With another name it outlives `killall -9 farside`, and clears up after that too.
     let _ = rustix::thread::set_name(c"rank-supervisor");
     children::adopt_orphans();
-    let mut supervisor = Supervisor::default();
+    let mut supervisor = Supervisor { keep_going: args.keep_going, ..Supervisor::default() };
     let relay = supervisor.start(args);
     let relay = relay.inspect_err(|_| children::kill_all(&[]))?;
     let (done, relayed) = mpsc::channel();
@@ -77,10 +83,17 @@ pub fn run(args: &Args) -> Result {
     };
     let mut failures = supervisor.failures;
     failures.extend(lost_output.map(|cause| format!("cannot write the ranks' output: {cause}")));
+    let is_success =
+        failures.is_empty() && (supervisor.has_success || supervisor.losses.is_empty());
+    failures.splice(..0, supervisor.losses);
     if failures.is_empty() {
         return Ok(());
     }
     let _ = io::stderr().write_all(if mid_line { b"\n" } else { b"" });
+    if is_success {
+        note(format!("{}, and the others went on", failures.join("; ")));
+        return Ok(());
+    }
     Err(Failure::Failed(failures.join("; ")))
 }
 
@@ -170,7 +183,7 @@ impl Supervisor {
     /// Nobody would resume a rank that the terminal has stopped.
     fn stopped(&mut self, pid: Pid, status: WaitStatus) {
         if matches!(status.stopping_signal(), Some(libc::SIGTTIN | libc::SIGTTOU))
-            && self.failures.is_empty()
+            && self.ending.is_none()
             && let Some(rank) = self.ranks.iter().position(|&rank| rank == Some(pid))
         {
             self.failures.push(format!(
@@ -186,8 +199,17 @@ impl Supervisor {
             return;
         };
         self.ranks[rank] = None;
+        self.has_success |= status.exit_status() == Some(0);
+        let goes_on = self.keep_going && self.ending.is_none();
         let failure = match (status.exit_status(), status.terminating_signal()) {
             (Some(0), _) => None,
+            (_, Some(signal)) if goes_on => {
+                self.losses.push(format!(
+                    "rank {rank} (pid {pid}) was killed by {}",
+                    signals::name(signal)
+                ));
+                None
+            }
             (Some(code), _) if self.failures.is_empty() => {
                 Some(format!("exited with status {code}"))
             }
@@ -200,7 +222,7 @@ impl Supervisor {
         if let Some(how) = failure.filter(|_| self.failures.len() < 4) {
             self.failures.push(format!("rank {rank} (pid {pid}) {how}"));
         }
-        if !self.failures.is_empty() || self.running().next().is_none() {
+        if !self.failures.is_empty() && !goes_on || self.running().next().is_none() {
             self.ending.get_or_insert(Instant::now() + LINGER);
         }
     }

@@ -180,3 +180,16 @@ fn a_closed_output_ends_ranks_that_keep_writing_and_a_full_one_fails_the_job() {
     let full = std::fs::File::options().write(true).open("/dev/full");
     Outcome::of(job("2", "echo lost").stdout(full.unwrap())).expect(1, &["cannot write"]);
 }
+
+#[test]
+fn with_keep_going_the_others_outlive_a_rank_and_one_success_is_enough() {
+    let run = |first: &str, others: &str| {
+        let script = format!("[ $FARSIDE_RANK != 0 ] || {first}; sleep 1; echo done; {others}");
+        Outcome::of(&mut farside(&["run", "-n3", "--keep-going", "--", "bash", "-c", &script]))
+    };
+    let killed = run("kill -9 $$", "exit 0").expect(0, &[]);
+    assert!(killed.stderr.contains("rank 0") && killed.stderr.contains("SIGKILL"));
+    assert_eq!(killed.stdout, "done\ndone\n");
+    assert_eq!(run("exit 3", "exit 0").expect(1, &[]).stdout, "done\ndone\n");
+    assert_eq!(run("kill -9 $$", "kill -9 $$").expect(1, &[]).stdout, "done\ndone\n");
+}

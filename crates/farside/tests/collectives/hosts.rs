@@ -5,7 +5,7 @@ use std::time::Duration;
 use farside::{Team, Transport};
 
 use crate::failures::reduce_until_failure;
-use crate::job::{Job, job, report, team_job};
+use crate::job::{Job, Process, Ranks, job, report, team_job};
 use crate::joining::join_and_report;
 use crate::namespaces::{Host, two_hosts};
 use crate::reference::check_all;
@@ -78,6 +78,34 @@ fn ranks_connect_over_ipv6_alone() {
         ));
     }
     spread(&job, &hosts).env("FARSIDE_TRANSPORTS", "shm,tcp").run(4);
+}
+
+#[test]
+#[ignore = "needs root, for namespaces"]
+fn ranks_connect_over_link_local_addresses_alone() {
+    let job = team_job(|team| check_two_hosts(&team, Transport::Tcp));
+    let hosts = two_hosts(["203.0.113.1"; 2], "");
+    for (n, host) in (1..).zip(&hosts) {
+        host.run(&format!("ip address flush cable; ip address add fe80::{n}/64 dev cable nodad"));
+    }
+    let job = spread(&job, &hosts).env("FARSIDE_ROOT", "[fe80::1%cable]:7000");
+    job.env("FARSIDE_TRANSPORTS", "shm,tcp").run(4);
+}
+
+#[test]
+#[ignore = "needs root, for namespaces"]
+fn torchrun_hosts_meet_although_their_restart_counts_and_master_addresses_differ() {
+    let job = job(|| join_and_report()).env("WORLD_SIZE", 2).env("LOCAL_WORLD_SIZE", 1);
+    let hosts = two_hosts(["203.0.113.1"; 2], "");
+    // Rank 0 is given its host's loopback address, and then one that its host does not have.
+    for addresses in [["127.0.0.1", "first"], ["198.51.100.7", "203.0.113.1"]] {
+        let ranks = [0, 1].map(|rank| {
+            let job = job.env("RANK", rank).env("TORCHELASTIC_RESTART_COUNT", rank);
+            let job = job.env("MASTER_ADDR", addresses[rank]).env("MASTER_PORT", 29500);
+            Process::start(job.command(&hosts[rank].entry()))
+        });
+        assert_eq!(Ranks(ranks.into()).finish().concat(), ["joined"; 2]);
+    }
 }
 
 #[test]

@@ -18,4 +18,6 @@ mod reference;
 mod results;
 #[path = "../support/seccomp.rs"]
 mod seccomp;
+mod shrinking;
+mod starting;
 mod stencil;
