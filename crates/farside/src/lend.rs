@@ -1,6 +1,8 @@
 //! Lending memory to an operation. The engine keeps spans with no lifetime, and these are the two
 //! ways in which that is sound.
 
+#![allow(unsafe_code, reason = "lends an operation's buffer until it ends")]
+
 use crate::engine::operations::Completion;
 use crate::engine::{Engine, Started};
 use crate::error::Result;

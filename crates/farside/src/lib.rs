@@ -7,6 +7,9 @@
 //! - A [`Team`] is the ranks of a job, which run collectives together.
 //! - A call that waits borrows its bytes. Its `start_` form owns them, and returns a [`Request`].
 
+// The files that need it say so, and why. `tests/structure.rs` lists them.
+#![deny(unsafe_code)]
+
 mod address;
 mod collective;
 mod config;

@@ -1,5 +1,7 @@
 //! Memory that peers may access.
 
+#![allow(unsafe_code, reason = "promises that a region's bytes do not move")]
+
 use std::fmt;
 use std::ops::RangeBounds;
 use std::ptr::NonNull;

@@ -1,5 +1,6 @@
 //! Rules for the library's source that the compiler cannot state.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
@@ -25,13 +26,46 @@ const LAYERS: &[&[&str]] = &[
     &["error"],
 ];
 
+/// The only modules that may lift the lint against `unsafe`. Look for a safe interface in one of them before adding another.
+const UNSAFE: &[&str] = &[
+    "collective::lend",
+    "collective::segment::memory",
+    "engine::entry",
+    "engine::inbound",
+    "lend",
+    "memory::allocator",
+    "memory::backing",
+    "memory::buf",
+    "memory::bulk",
+    "memory::executor",
+    "memory::grant",
+    "memory::half_word",
+    "memory::interleave",
+    "memory::local",
+    "memory::mapped",
+    "memory::reduce",
+    "memory::registry",
+    "memory::shared",
+    "region",
+    "sys::biased_lock::lock",
+    "sys::fd",
+    "sys::inherited",
+    "sys::mapping",
+    "sys::thread",
+    "transport::verbs::buffers",
+    "transport::verbs::pair",
+    "transport::verbs::slices::start",
+    "worker::inner",
+    "worker::tokio",
+];
+
 /// Modules and files that exist only for tests and fuzzers, and may use anything.
 const FOR_TESTS: &[&str] = &["harness", "tests", "fuzz", "model", "simulation", "simulator"];
 
 struct Source {
     /// As in `["transport", "shm", "ring"]`.
     module: Vec<String>,
-    /// Without comments, and without the tests at its end.
+    /// Without comments, `forbid` attributes, or the tests at its end.
     code: String,
 }
 
@@ -46,8 +80,10 @@ fn sources() -> Vec<Source> {
             } else if name != "lib" {
                 let text = fs::read_to_string(&path).unwrap();
                 let lines = text.split("#[cfg(test)]\nmod tests {").next().unwrap().lines();
-                let lines = lines.filter(|line| !line.trim_start().starts_with("//"));
-                let code = lines.flat_map(|line| ["\n", line]).collect();
+                let is_code = |line: &&str| {
+                    !line.trim_start().starts_with("//") && !line.starts_with("#![forbid")
+                };
+                let code = lines.filter(is_code).flat_map(|line| ["\n", line]).collect();
                 sources.push(Source { module, code });
             }
         }
@@ -119,4 +155,17 @@ fn every_thread_starts_with_its_signals_blocked() {
             assert!(!code.contains(way), "{} uses {way}, not sys::thread::spawn", source.name());
         }
     }
+}
+
+#[test]
+fn only_the_listed_modules_hold_unsafe_code() {
+    let sources = sources();
+    let those_with = |words: &[&str]| -> BTreeSet<String> {
+        let has_one = |source: &&Source| words.iter().any(|word| source.code.contains(word));
+        sources.iter().filter(has_one).map(Source::name).collect()
+    };
+    let listed = UNSAFE.iter().map(|&name| name.to_owned()).collect();
+    assert_eq!(those_with(&["unsafe_code"]), listed, "these lift the lint");
+    let uses = ["unsafe {", "unsafe fn", "unsafe impl", "unsafe trait"];
+    assert_eq!(those_with(&uses), listed, "these need to");
 }

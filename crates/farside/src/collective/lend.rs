@@ -1,6 +1,8 @@
 //! Lending memory to a call. The queue and the engine keep spans with no lifetime, and these are the
 //! three ways in which that is sound.
 
+#![allow(unsafe_code, reason = "lends a call's buffers until it ends")]
+
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;

@@ -1,5 +1,7 @@
 //! Entering and leaving an engine, and sleeping beside it.
 
+#![allow(unsafe_code, reason = "an owner enters its engine without a lock")]
+
 use std::mem::{ManuallyDrop, take};
 use std::ops::{Deref, DerefMut};
 use std::os::fd::AsFd;

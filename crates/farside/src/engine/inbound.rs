@@ -1,5 +1,7 @@
 //! Taking pieces out of links, and sending each frame to the part that handles it.
 
+#![allow(unsafe_code, reason = "handles a piece in place, while its link keeps it")]
+
 use super::Engine;
 use super::inbox::Eager;
 use super::peer::PeerId;

@@ -1,5 +1,7 @@
 //! A global allocator that tells the library how long large allocations live.
 
+#![allow(unsafe_code, reason = "wraps an allocator")]
+
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::collections::BTreeMap;
 use std::ptr::{self, NonNull};

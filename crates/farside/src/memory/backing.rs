@@ -1,5 +1,7 @@
 //! The memory behind a region, which lives until the last peer and the last operation are done with it.
 
+#![allow(unsafe_code, reason = "keeps registrations beside the storage that they cover")]
+
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};

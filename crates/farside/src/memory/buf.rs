@@ -1,5 +1,7 @@
 //! Private buffers that are registered once and used many times.
 
+#![allow(unsafe_code, reason = "hands out parts of a block as slices")]
+
 use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;

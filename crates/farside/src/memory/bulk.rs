@@ -1,5 +1,7 @@
 //! Long copies and cache hints, in instructions that the optimiser cannot see into.
 
+#![allow(unsafe_code, reason = "copies shared bytes in assembly")]
+
 use super::shared::{Span, SpanMut};
 
 /// Beyond this length, the C library may copy with `rep movsb`.

@@ -1,5 +1,7 @@
 //! Atomics run by an adapter on behalf of the CPU, through a queue pair that is connected to itself.
 
+#![allow(unsafe_code, reason = "has an adapter change a region's words")]
+
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -7,12 +9,12 @@ use farside_verbs::raw::{Piece, Registration, SendChain, SendFlags, WorkCompleti
 use farside_verbs::{self as verbs, CompletionQueue, QueuePair, RemoteAddress};
 
 use super::atomic::{Operator, Update};
-use super::registry::register;
-use super::shared::{SpanMut, Window};
+use super::registry::{RegisteredPages, register};
+use super::shared::SpanMut;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::route::{Adapter, Route, from_verbs};
-use crate::sys::{Mapping, lock};
+use crate::sys::lock;
 
 /// An adapter that has not answered itself in this time never will.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -23,8 +25,7 @@ pub(super) struct Executor {
     // Fields are dropped in this order, so the adapter stops before its memory goes.
     queue: Mutex<(QueuePair, CompletionQueue, SendChain)>,
     target: Registration,
-    result_registration: Registration,
-    result: Window,
+    result: RegisteredPages,
 }
 
 impl Executor {
@@ -36,14 +37,11 @@ impl Executor {
         bytes: SpanMut<'_>,
     ) -> Result<Self> {
         let route = Route::loopback(adapter, config)?;
-        let result = Window::new(Mapping::private(8, false)?);
-        let word = result.span().first(8).readable();
-        // SAFETY: both outlive their registrations, and are only ever reached through spans.
-        let (target, result_registration) = unsafe {
-            let target =
-                register(adapter, bytes.readable(), bytes.address(), verbs::Access::REMOTE_ATOMIC)?;
-            (target, register(adapter, word, word.address(), verbs::Access::LOCAL_WRITE)?)
-        };
+        let result = RegisteredPages::new(adapter, 8, verbs::Access::LOCAL_WRITE)?;
+        // SAFETY: the bytes outlive the registration, and are only ever reached through spans.
+        let target = unsafe {
+            register(adapter, bytes.readable(), bytes.address(), verbs::Access::REMOTE_ATOMIC)
+        }?;
         let completions = adapter.device.completion_queue(2).map_err(from_verbs)?;
         let pair = adapter
             .domain
@@ -55,7 +53,7 @@ impl Executor {
             .map_err(from_verbs)?;
         route.connect(&pair, 0, pair.number(), 0)?;
         let queue = Mutex::new((pair, completions, SendChain::with_capacity(1)));
-        Ok(Self { adapter: adapter.clone(), queue, target, result_registration, result })
+        Ok(Self { adapter: adapter.clone(), queue, target, result })
     }
 
     /// Changes the aligned word at `offset`, and returns its old value.
@@ -83,11 +81,8 @@ impl Executor {
         let (pair, completions, chain) = &mut *lock(&self.queue);
         let start = self.target.remote_address();
         let word = RemoteAddress { address: start.address + offset as u64, ..start };
-        let result = Piece {
-            address: self.result.span().address(),
-            len: 8,
-            key: self.result_registration.local_key(),
-        };
+        let result =
+            Piece { address: self.result.span().address(), len: 8, key: self.result.local_key() };
         chain.clear();
         match expected {
             Some(expected) => {

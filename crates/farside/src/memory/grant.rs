@@ -1,5 +1,7 @@
 //! What a key stands for at its owner: a range, rights, and the peers that hold it.
 
+#![allow(unsafe_code, reason = "registers a region's bytes for peers")]
+
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};

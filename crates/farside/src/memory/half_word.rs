@@ -6,6 +6,8 @@
 //! for any Rust code with the same effect: here, an atomic update of the enclosing 64-bit word that
 //! leaves its other half alone. x86-64 and aarch64 both order accesses of mixed sizes that way.
 
+#![allow(unsafe_code, reason = "changes shared words in assembly")]
+
 use std::sync::atomic::AtomicU32;
 
 use super::atomic::Operator;

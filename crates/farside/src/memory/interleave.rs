@@ -1,5 +1,7 @@
 //! Several long copies in one loop, in instructions that the optimiser cannot see into.
 
+#![allow(unsafe_code, reason = "copies and reduces shared bytes")]
+
 use super::shared::{Span, SpanMut};
 
 /// One of several copies that are made at once.

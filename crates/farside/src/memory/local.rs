@@ -1,5 +1,7 @@
 //! The local side of an operation: where its bytes come from or go to.
 
+#![allow(unsafe_code, reason = "takes the user's values as bytes")]
+
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;

@@ -1,5 +1,7 @@
 //! A peer's region, mapped into this process.
 
+#![allow(unsafe_code, reason = "keeps spans beside the mapping that they cover")]
+
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 

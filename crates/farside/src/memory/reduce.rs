@@ -4,6 +4,8 @@
 //! arithmetic itself sees only private values, of which every bit pattern is valid. So a peer that
 //! writes at the wrong time causes a wrong number and nothing worse.
 
+#![allow(unsafe_code, reason = "reduces shared bytes")]
+
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
 

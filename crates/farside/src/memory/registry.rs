@@ -1,17 +1,19 @@
 //! Registrations with adapters. One is kept only beside the memory that it covers, so none goes stale.
 
+#![allow(unsafe_code, reason = "registers memory with adapters")]
+
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use farside_verbs::Access;
 use farside_verbs::raw::{Piece, Registration};
+use farside_verbs::{Access, RemoteAddress};
 
-use super::shared::{Span, SpanMut};
+use super::shared::{Span, SpanMut, Window};
 use super::{allocator, buf};
 use crate::error::{Result, contain_panic};
 use crate::route::{Adapter, from_verbs, locked_memory_limit};
-use crate::sys::lock;
+use crate::sys::{Mapping, lock};
 
 /// From this length on, registering memory for one operation costs less than copying it.
 pub(crate) const WORTH_REGISTERING: usize = 256 << 10;
@@ -210,6 +212,56 @@ impl<S: ?Sized> Drop for Registered<S> {
         if self.registry.release() {
             // SAFETY: this is the field's last use.
             unsafe { ManuallyDrop::drop(&mut self.storage) }
+        }
+    }
+}
+
+/// Zeroed bytes of the library's own, registered with one adapter. If that cannot be made to let go
+/// of them, they are leaked.
+#[derive(Debug)]
+pub(crate) struct RegisteredPages {
+    /// Both are there until it is dropped.
+    registration: Option<Registration>,
+    pages: Option<Window>,
+    start: RemoteAddress,
+    local_key: u32,
+}
+
+impl RegisteredPages {
+    pub(crate) fn new(adapter: &Adapter, len: usize, access: Access) -> Result<Self> {
+        let pages = Window::new(Mapping::private(len, false)?);
+        let bytes = pages.span().first(len).readable();
+        // SAFETY: the pages outlive the registration, and no reference covers a window.
+        let made = unsafe { register(adapter, bytes, bytes.address(), access) }?;
+        let (start, local_key) = (made.remote_address(), made.local_key());
+        Ok(Self { registration: Some(made), pages: Some(pages), start, local_key })
+    }
+
+    pub(crate) fn span(&self) -> SpanMut<'_> {
+        self.pages.as_ref().map_or(Span::EMPTY, Window::span)
+    }
+
+    /// The first byte, as a peer names it.
+    #[inline]
+    pub(crate) fn remote_address(&self) -> RemoteAddress {
+        self.start
+    }
+
+    #[inline]
+    pub(crate) fn local_key(&self) -> u32 {
+        self.local_key
+    }
+
+    /// Ends the registration, but keeps the bytes mapped for good.
+    pub(crate) fn leak(mut self) {
+        std::mem::forget(self.pages.take());
+    }
+}
+
+impl Drop for RegisteredPages {
+    fn drop(&mut self) {
+        if self.registration.take().is_some_and(|made| deregister(made).is_err()) {
+            std::mem::forget(self.pages.take());
         }
     }
 }

@@ -4,6 +4,8 @@
 //! No reference ever covers such bytes. Copies go through code that the optimiser cannot see into,
 //! so a race gives torn bytes and nothing worse. Words are read and written atomically.
 
+#![allow(unsafe_code, reason = "reads and writes shared bytes")]
+
 use std::io;
 use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, BorrowedFd};

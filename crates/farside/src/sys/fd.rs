@@ -3,6 +3,8 @@
 //! A child that kept its parent's sockets would keep a dead parent's connections alive, and one
 //! that ran the parent's destructors would end a live parent's.
 
+#![allow(unsafe_code, reason = "handles descriptors across a fork")]
+
 use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Once;

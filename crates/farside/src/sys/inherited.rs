@@ -1,5 +1,7 @@
 //! A socket that a launcher has left open for this process.
 
+#![allow(unsafe_code, reason = "takes over a launcher's descriptor")]
+
 use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::os::unix::net::UnixStream;
 

@@ -1,5 +1,7 @@
 //! Mapped memory, private or shared through a sealed memfd.
 
+#![allow(unsafe_code, reason = "maps memory")]
+
 use std::ffi::c_void;
 use std::io;
 use std::os::fd::AsFd;

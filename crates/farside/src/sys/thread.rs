@@ -1,5 +1,7 @@
 //! The one way in which the library starts a thread.
 
+#![allow(unsafe_code, reason = "sets signal masks")]
+
 use std::io;
 use std::mem::MaybeUninit;
 use std::thread::{Builder, JoinHandle};

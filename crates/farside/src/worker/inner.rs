@@ -1,5 +1,7 @@
 //! What all handles of one worker share, and the one place where they enter its engine.
 
+#![allow(unsafe_code, reason = "is its engine's only owner")]
+
 use std::marker::PhantomData;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};

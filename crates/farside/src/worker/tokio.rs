@@ -1,5 +1,7 @@
 //! A task that runs a shared worker's handlers and callbacks.
 
+#![allow(unsafe_code, reason = "registers a descriptor with tokio")]
+
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::{Arc, Weak};
 

@@ -1,5 +1,7 @@
 //! The bytes of a segment: a region of this rank's, or the mapping of its leader's.
 
+#![allow(unsafe_code, reason = "keeps a span beside the handle that maps it")]
+
 use std::ptr::NonNull;
 
 use crate::context::Context;

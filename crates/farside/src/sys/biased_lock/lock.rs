@@ -1,5 +1,7 @@
 //! The protocol itself, which the model compiles a second time.
 
+#![allow(unsafe_code, reason = "implements a lock")]
+
 use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

@@ -1,6 +1,8 @@
 //! Runs the real lock under loom. The value is a cell of loom's, which notices any two accesses
 //! that the lock has not ordered.
 
+#![allow(unsafe_code, reason = "plays the lock's owner")]
+
 use std::rc::Rc;
 
 use loom::cell::UnsafeCell;

@@ -3,6 +3,8 @@
 //! A thread that would sleep ends instead. Once all have, whoever was woken runs again, and nothing
 //! may then be left undone.
 
+#![allow(unsafe_code, reason = "models shared bytes")]
+
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};

@@ -1,16 +1,17 @@
 //! Registered buffers for receives and for staging.
 
+#![allow(unsafe_code, reason = "hands out parts of registered pages")]
+
 use std::ptr::NonNull;
 
 use farside_verbs::Access;
-use farside_verbs::raw::{Piece, Registration};
+use farside_verbs::raw::Piece;
 
 use crate::error::Result;
-use crate::memory::registry::{deregister, register};
+use crate::memory::registry::RegisteredPages;
 use crate::memory::shared::{Span, SpanMut};
 use crate::protocol::frame::HEADER;
 use crate::route::Adapter;
-use crate::sys::Mapping;
 
 /// The most bytes in one send: a frame's header and 8 KiB. Peers must agree on it.
 pub(super) const LONGEST_PIECE: usize = HEADER + (8 << 10);
@@ -53,24 +54,18 @@ impl Buffer {
 /// One worker's buffers on one adapter. It grows as queue pairs need more.
 #[derive(Default)]
 pub(super) struct Pool {
-    blocks: Vec<(Registration, Mapping)>,
+    blocks: Vec<RegisteredPages>,
     free: Vec<Buffer>,
 }
 
 impl Pool {
     pub(super) fn take(&mut self, adapter: &Adapter, count: usize) -> Result<Vec<Buffer>> {
         while self.free.len() < count {
-            let mapping = Mapping::private(BLOCK * BUFFER, false)?;
-            // SAFETY: the mapping outlives the registration, and no reference covers it.
-            let registration = unsafe {
-                let bytes = Span::new(mapping.start(), BLOCK * BUFFER);
-                register(adapter, bytes, bytes.address(), Access::LOCAL_WRITE)?
-            };
-            let key = registration.local_key();
-            // SAFETY: each buffer lies within the mapping.
-            let start = |index| unsafe { mapping.start().add(index * BUFFER) };
+            let block = RegisteredPages::new(adapter, BLOCK * BUFFER, Access::LOCAL_WRITE)?;
+            let (start, key) =
+                (|index| block.span().skip(index * BUFFER).start(), block.local_key());
             self.free.extend((0..BLOCK).map(|index| Buffer { start: start(index), key }));
-            self.blocks.push((registration, mapping));
+            self.blocks.push(block);
         }
         Ok(self.free.split_off(self.free.len() - count))
     }
@@ -83,11 +78,8 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        let is_whole = self.free.len() == self.blocks.len() * BLOCK;
-        for (registration, mapping) in self.blocks.drain(..) {
-            if deregister(registration).is_err() || !is_whole {
-                std::mem::forget(mapping);
-            }
+        if self.free.len() != self.blocks.len() * BLOCK {
+            self.blocks.drain(..).for_each(RegisteredPages::leak);
         }
     }
 }

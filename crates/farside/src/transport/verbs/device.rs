@@ -5,16 +5,14 @@
 
 use std::sync::Arc;
 
-use farside_verbs::raw::{Registration, Window};
+use farside_verbs::raw::Window;
 use farside_verbs::{Access, CompletionChannel, CompletionQueue, RemoteAddress};
 
 use super::buffers::{BUFFER, Buffer, Pool};
 use crate::error::{Error, Result};
-use crate::memory::registry::register;
-use crate::memory::shared;
+use crate::memory::registry::RegisteredPages;
 use crate::protocol::receive_credit::LEAST_WINDOW;
 use crate::route::{Adapter, QueueSizes, from_verbs};
-use crate::sys::Mapping;
 
 /// The send requests that a queue pair may always have outstanding.
 pub(super) const LEAST_SENDS: u32 = 12;
@@ -28,8 +26,7 @@ pub(super) struct Device {
     /// How many more buffers may be borrowed.
     spare_buffers: usize,
     /// A word that peers read to learn that their writes have landed, and where such reads of ours land.
-    probe: Registration,
-    _probe_page: shared::Window,
+    probe: RegisteredPages,
     pub(super) adapter: Arc<Adapter>,
     pub(super) sizes: QueueSizes,
     pub(super) failure: Option<Error>,
@@ -47,12 +44,7 @@ pub(super) struct Queue {
 
 impl Device {
     pub(super) fn new(adapter: &Arc<Adapter>) -> Result<Self> {
-        let page = shared::Window::new(Mapping::private(8, false)?);
-        let word = page.span().first(8).readable();
-        // SAFETY: the page outlives its registration, and nothing else uses it.
-        let probe = unsafe {
-            register(adapter, word, word.address(), Access::REMOTE_READ | Access::LOCAL_WRITE)
-        }?;
+        let probe = RegisteredPages::new(adapter, 8, Access::REMOTE_READ | Access::LOCAL_WRITE)?;
         let sizes = adapter.sizes();
         Ok(Self {
             queues: Vec::new(),
@@ -61,7 +53,6 @@ impl Device {
             pool: Pool::default(),
             spare_buffers: sizes.buffer_bytes / BUFFER,
             probe,
-            _probe_page: page,
             adapter: adapter.clone(),
             sizes,
             failure: None,

@@ -1,5 +1,7 @@
 //! One queue pair: its chain of send requests, its posted receives, and the credit between the two ends.
 
+#![allow(unsafe_code, reason = "posts work requests")]
+
 use std::collections::VecDeque;
 use std::mem::take;
 

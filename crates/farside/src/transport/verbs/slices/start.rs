@@ -1,5 +1,7 @@
 //! Giving a slice its lane, and its memory a registration.
 
+#![allow(unsafe_code, reason = "registers an operation's buffer while it lasts")]
+
 use std::sync::Arc;
 
 use farside_verbs::raw::Registration;
