@@ -22,6 +22,8 @@ pub(super) struct Attempt<'a> {
     pub(super) ends: [&'a Candidate; 2],
     /// Lower is better. Attempts that are equally good have the same.
     pub(super) tier: u8,
+    /// It has missed a step that another took, and gets a quarter of the grace.
+    pub(super) is_doubtful: bool,
 }
 
 pub(super) struct Round<'a> {
@@ -89,9 +91,10 @@ impl Round<'_> {
                         continue;
                     }
                     *polled = poll(it).map(|progress| both[0] = progress);
+                    let grace = if attempt.is_doubtful { GRACE / 4 } else { GRACE };
                     let is_outrun = *both == [Progress::Nothing; 2]
                         && (successes.iter()).any(|&(tier, took)| {
-                            tier <= attempt.tier && paused >= 2 * took + GRACE
+                            tier <= attempt.tier && paused >= 2 * took + grace
                         });
                     if both[0] != Progress::Finished && (is_outrun || paused >= limit) {
                         both[0] = Progress::GaveUp;

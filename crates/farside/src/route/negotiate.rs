@@ -197,7 +197,7 @@ impl Negotiation<'_> {
         let ends @ [local, remote] = self.ends(pair)?;
         let adapter = self.adapters.iter().find(|a| a.index == usize::from(local.adapter));
         let adapter = adapter.filter(|_| local.allowed && remote.allowed).ok_or_else(malformed)?;
-        Ok(Attempt { adapter, ends, tier })
+        Ok(Attempt { adapter, ends, tier, is_doubtful: false })
     }
 
     /// Tries those of the pairs on which the two sides' histories do not agree.

@@ -35,6 +35,11 @@ pub(super) fn prove(
     let has_other_way = round.proven_tier.is_some() || found.iter().any(Result::is_ok);
     *asks_cm &= has_other_way || found.iter().all(|it| matches!(it, Err(Miss::NotTried(_))));
 
+    let any_found = found.iter().any(Result::is_ok);
+    for (attempt, found) in round.attempts.iter_mut().zip(&found) {
+        attempt.is_doubtful = any_found && matches!(found, Err(Miss::Failed(_)));
+    }
+
     let announced = round.step(talk, found.iter().map(Ok).collect(), |attempt, found| {
         let [local, remote] = attempt.ends;
         let path = match found {
