@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use farside::{Context, Endpoint, Incoming, PassedOver, Path};
+use farside::{Context, Endpoint, Incoming, PassedOver, Path, RailCounters};
 use serde_json::{Value, json};
 
 use crate::failure::{Failure, Result, note};
@@ -46,8 +46,9 @@ pub fn run(args: &Args) -> Result {
     let server = context.worker()?.connect_with(&args.address, echo::GREETING)?;
     echo::check(&server, patience)?;
     let round_trip = echo::round_trip(&server, args.count)?;
+    let rails = server.rails();
     server.close()?;
-    describe(&server, Some(round_trip), args.json)
+    describe(&server, &rails, Some(round_trip), args.json)
 }
 
 fn listen(context: &Context, args: &Args) -> Result {
@@ -81,11 +82,16 @@ fn listen(context: &Context, args: &Args) -> Result {
 fn answer(context: &Context, caller: Incoming, json: bool) -> Result {
     let client = context.worker()?.accept(caller)?;
     // A listener outlives the reader of its output.
-    let _ = describe(&client, None, json);
+    let _ = describe(&client, &client.rails(), None, json);
     echo::serve(context, &client)
 }
 
-fn describe(peer: &Endpoint, round_trip: Option<Duration>, json: bool) -> Result {
+fn describe(
+    peer: &Endpoint,
+    rails: &[RailCounters],
+    round_trip: Option<Duration>,
+    json: bool,
+) -> Result {
     let micros = round_trip.map(|time| time.as_nanos() as f64 / 1e3);
     let (address, transport) = (peer.peer_addr(), peer.transport());
     if json {
@@ -98,6 +104,14 @@ fn describe(peer: &Endpoint, round_trip: Option<Duration>, json: bool) -> Result
                 "mtu": path.mtu,
             })
         };
+        let rail = |rail: &RailCounters| {
+            let mut object = path(&rail.path);
+            object["failure"] = json!(rail.failure);
+            object["losses"] = json!(rail.losses);
+            object["bytes_sent"] = json!(rail.bytes_sent);
+            object["bytes_received"] = json!(rail.bytes_received);
+            object
+        };
         let passed =
             |it: &PassedOver| json!({"transport": it.transport.name(), "reason": it.reason});
         return output::json(&json!({
@@ -105,6 +119,7 @@ fn describe(peer: &Endpoint, round_trip: Option<Duration>, json: bool) -> Result
             "transport": transport.name(),
             "rtt_us": micros,
             "paths": Value::from_iter(peer.paths().iter().map(path)),
+            "rails": Value::from_iter(rails.iter().map(rail)),
             "passed_over": Value::from_iter(peer.passed_over().iter().map(passed)),
         }));
     }
@@ -114,7 +129,16 @@ fn describe(peer: &Endpoint, round_trip: Option<Duration>, json: bool) -> Result
         }
         None => format!("ping from {address} over {transport}"),
     }];
-    lines.extend(peer.paths().iter().map(|path| format!("  through {path}")));
+    lines.extend(rails.iter().map(
+        |RailCounters { path, failure, bytes_sent, bytes_received, .. }| match (failure, round_trip)
+        {
+            (Some(why), _) => format!("  through {path}: lost: {why}"),
+            (None, Some(_)) => {
+                format!("  through {path}: {bytes_sent} bytes sent, {bytes_received} received")
+            }
+            (None, None) => format!("  through {path}"),
+        },
+    ));
     lines.extend(peer.passed_over().iter().map(|why| format!("  not {why}")));
     output::line(lines.join("\n"))
 }

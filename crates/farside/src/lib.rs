@@ -61,7 +61,7 @@ pub use protocol::transport::Transport;
 pub use region::{Region, RegionBuilder, RegionRange};
 pub use remote::{Piece, RemoteRegion};
 pub use request::{Outcome, Request};
-pub use route::Path;
+pub use route::{Path, locked_memory_budget};
 pub use team::{Pending, Plan, Team};
 pub use transport::counts::RailCounters;
 pub use worker::{Keepable, Local, Mode, Shared, Worker};

@@ -100,14 +100,17 @@ impl<'a> Pair<'a> {
             }
             return Ok(Timing::default());
         }
-        let mut counters = None;
+        let (mut counters, mut rails) = Default::default();
         let timing = Timing::of(self.options.seconds, |rounds| {
             self.tell(rounds)?;
             self.hear()?;
-            let before = self.endpoint.counters();
-            timed(|| batch(rounds)).inspect(|_| counters = Some([before, self.endpoint.counters()]))
+            let before = (self.endpoint.counters(), self.endpoint.rails());
+            timed(|| batch(rounds)).inspect(|_| {
+                counters = Some([before.0, self.endpoint.counters()]);
+                rails = [before.1, self.endpoint.rails()];
+            })
         })?;
-        self.tell(0).map(|()| Timing { counters, ..timing })
+        self.tell(0).map(|()| Timing { counters, rails, ..timing })
     }
 
     /// Times rounds of which each ends before the next starts, first in batches and then one by one.

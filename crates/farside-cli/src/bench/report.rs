@@ -1,7 +1,7 @@
 //! Rows as a table or as JSON, under a progress bar.
 
 use anstyle::Style;
-use farside::{Counters, Transport};
+use farside::{Counters, Path, Transport};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::{Value, json};
 
@@ -51,7 +51,8 @@ impl Report {
                     ["test", "transport", "ranks", "size", "mean", "", "p50", "p99", "p99.9"];
                 output::line(format_args!("{bold}{}{bold:#}", columns(names.map(String::from))))?;
             }
-            output::line(row.to_text())
+            output::line(row.to_text())?;
+            row.rails_text().map_or(Ok(()), output::line)
         })?;
         self.bar.inc(1);
         self.rows.push(row);
@@ -96,8 +97,28 @@ impl Row {
                 "inlined": grown(|counters| counters.inlined),
                 "signalled": grown(|counters| counters.signalled),
             });
+            let rail = |(path, sent, received): (&Path, u64, u64)| json!({"device": path.device, "port": path.port, "bytes_sent": sent, "bytes_received": received});
+            object["rails"] = self.rails().map(rail).collect();
         }
         object
+    }
+
+    /// Each rail, with the bytes that it sent and received in the timed batch.
+    fn rails(&self) -> impl Iterator<Item = (&Path, u64, u64)> {
+        let [before, after] = &self.timing.rails;
+        before.iter().zip(after).map(|(before, after)| {
+            let sent = after.bytes_sent - before.bytes_sent;
+            (&after.path, sent, after.bytes_received - before.bytes_received)
+        })
+    }
+
+    /// A line that says how the bytes were shared, if there was more than one rail.
+    fn rails_text(&self) -> Option<String> {
+        let rails = Vec::from_iter(self.rails().map(|(path, sent, received)| {
+            let megabytes = number((sent + received) as f64 / 1e6);
+            format!("{}:{} {megabytes} MB", path.device.escape_debug(), path.port)
+        }));
+        (rails.len() > 1).then(|| format!("  rails: {}", rails.join(", ")))
     }
 
     fn to_text(&self) -> String {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use farside::Counters;
+use farside::{Counters, RailCounters};
 
 use crate::failure::Result;
 
@@ -17,6 +17,8 @@ pub struct Timing {
     pub samples: Vec<f64>,
     /// What the endpoint had counted before and after.
     pub counters: Option<[Counters; 2]>,
+    /// The same for its rails.
+    pub rails: [Vec<RailCounters>; 2],
 }
 
 impl Timing {

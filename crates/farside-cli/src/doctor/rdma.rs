@@ -95,25 +95,31 @@ fn gid(context: &Context, port: &Port) -> Result<String, String> {
 }
 
 fn locked_memory(context: &Context) -> Result<String, String> {
-    const AMPLE: u64 = 1 << 30;
-    const QUICK_TO_TRY: u64 = 64 << 20;
-    let Some(limit) = getrlimit(Resource::Memlock).current else {
-        return Ok("unlimited".into());
+    const AMPLE: usize = 1 << 30;
+    let size = |bytes: usize| match bytes {
+        ..0x20_0000 => format!("{} KiB", bytes >> 10),
+        _ => format!("{} MiB", bytes >> 20),
     };
-    let size = match limit {
-        ..0x10_0000 => format!("{} KiB", limit >> 10),
-        _ => format!("{} MiB", limit >> 20),
+    let Some([limit, worker, queue_pair]) = farside::locked_memory_budget(context.attributes())
+    else {
+        return Ok(match getrlimit(Resource::Memlock).current {
+            Some(limit) => {
+                format!("the limit of {} does not bind this process", size(limit as usize))
+            }
+            None => "unlimited".into(),
+        });
     };
-    // CAP_IPC_LOCK lifts the limit, but not in every namespace, so only trying tells.
-    let exceed = |domain: verbs::ProtectionDomain| domain.buffer(limit as usize + 1);
+    let room = limit.saturating_sub(worker) / queue_pair;
+    let [limit_text, worker, queue_pair] = [limit, worker, queue_pair].map(size);
+    let budget = format!(
+        "the limit is {limit_text}. With the adapter's own queues, a worker locks up to {worker} on each \
+         adapter and a peer {queue_pair} on each rail, so at most {room} peers fit on one rail"
+    );
     if limit >= AMPLE {
-        Ok(format!("the limit is {size}"))
-    } else if limit <= QUICK_TO_TRY && context.protection_domain().and_then(exceed).is_ok() {
-        Ok(format!("the limit of {size} does not bind this process"))
-    } else {
-        Err(format!(
-            "the limit is {size}; a worker locks 2 MiB, and every region that verbs peers use counts \
-             (raise it with \"ulimit -l\", LimitMEMLOCK in systemd, or \"--ulimit memlock=-1\" in Docker)"
-        ))
+        return Ok(budget);
     }
+    Err(format!(
+        "{budget}, and every region that verbs peers use counts too (raise it with \"ulimit -l\", \
+         LimitMEMLOCK in systemd, or \"--ulimit memlock=-1\" in Docker)"
+    ))
 }

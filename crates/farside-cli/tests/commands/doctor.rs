@@ -93,7 +93,7 @@ fn a_sound_host_has_no_warning() {
 #[ignore = "needs the lab"]
 fn a_small_locked_memory_limit_is_found() {
     let outcome = Outcome::of(&mut with_memlock(64 << 10, DOCTOR)).expect(0, &[]);
-    assert_finding(&outcome, "locked_memory", "warn", &["64 KiB", "ulimit -l"]);
+    assert_finding(&outcome, "locked_memory", "warn", &["64 KiB", "0 peers", "ulimit -l"]);
     assert_finding(&outcome, "verbs", "warn", &["64 KiB", "ulimit -l"]);
 }
 
@@ -134,4 +134,19 @@ fn huge_pages_under_an_old_kernels_fork_protection_are_told_what_to_set() {
     shell("echo 0 > /proc/sys/vm/nr_hugepages");
     assert_finding(&unset, "fork", "warn", &["set RDMAV_HUGEPAGES_SAFE=1"]);
     assert!(set.rows().iter().all(|row| row["check"] != "fork"));
+}
+
+#[test]
+#[ignore = "needs tools/stand-in"]
+fn stand_in_rings_count_towards_locked_memory() {
+    let doctor = |bytes| {
+        let plain = on_stand_in("rings0", DOCTOR);
+        let variables = plain.get_envs().filter_map(|(name, value)| Some((name, value?)));
+        Outcome::of(with_memlock(bytes, DOCTOR).envs(variables)).expect(0, &[])
+    };
+    let usual = doctor(8 << 20);
+    assert_finding(&usual, "locked_memory", "warn", &["8 MiB", "a peer 78 KiB", "90 peers"]);
+    assert_finding(&usual, "verbs", "ok", &["rings0"]);
+    // The buffers alone would fit.
+    assert_finding(&doctor(160 << 10), "verbs", "warn", &["160 KiB", "own queues", "ulimit -l"]);
 }

@@ -52,7 +52,12 @@ fn over_verbs_the_path_is_shown_and_a_device_can_be_chosen() {
     let rail =
         |device, gid| json!({"device": device, "port": 1, "gid_index": 1, "gid": gid, "mtu": 4096});
     let both = json!([rail("rxe0", "::ffff:203.0.113.1"), rail("rxe1", "::ffff:198.51.100.1")]);
-    assert_eq!(path(&["--transport", "verbs"]), both);
+    let row = only_row(ping(&address, &["--transport", "verbs"]));
+    assert_eq!(row["paths"], both);
+    let rails = row["rails"].as_array().unwrap();
+    assert_eq!(Vec::from_iter(rails.iter().map(|rail| &rail["device"])), ["rxe0", "rxe1"]);
+    assert!(rails.iter().all(|rail| rail["failure"].is_null()), "{rails:?}");
+    assert!(rails.iter().map(|rail| rail["bytes_sent"].as_u64().unwrap()).sum::<u64>() >= 200_000);
     assert_eq!(path(&["--transport", "verbs", "--device", "rxe1"])[0]["device"], "rxe1");
     ping(&address, &["--device", "rxe"]).expect(2, &["no RDMA device is named rxe;", "rxe0, rxe1"]);
 }
@@ -89,7 +94,7 @@ fn a_tiny_locked_memory_limit_is_explained_and_the_usual_one_is_enough() {
             &["ping", &address, "--json", "-c1", "--transport", transports],
         ))
     };
-    let words = ["2 MiB", "limit is 64 KiB", "ulimit -l"];
+    let words = ["limit is 64 KiB", "own queues", "ulimit -l"];
     limited(64 << 10, "verbs").expect(1, &words);
     assert_eq!(only_row(limited(64 << 10, "verbs,tcp").expect(0, &words))["transport"], "tcp");
     assert_eq!(only_row(limited(8 << 20, "verbs,tcp"))["transport"], "verbs");

@@ -194,22 +194,30 @@ fn rdma_cm_is_waited_for_as_set_and_a_route_without_it_says_what_it_lacks() {
     });
 }
 
+/// Host 1 chooses the tests, and gets the results.
+fn bench(args: &[&str]) -> Outcome {
+    meet();
+    let mut command = farside(&["bench", "--transport", "verbs"]);
+    match host() {
+        1 => command.args(["--connect", "203.0.113.2"]).args(args),
+        _ => command.args(["--listen", "[::]", "--json"]),
+    };
+    Outcome::of(&mut command).expect(0, &[])
+}
+
 #[test]
 #[ignore = "needs the lab's two hosts"]
 fn bench_moves_checked_data_and_batches_small_puts() {
-    let bench = |args: &[&str]| {
-        meet();
-        let mut command = farside(&["bench", "--transport", "verbs", "--json"]);
-        match host() {
-            1 => command.args(["--connect", "203.0.113.2"]).args(args),
-            _ => command.args(["--listen", "[::]"]),
-        };
-        Outcome::of(&mut command).expect(0, &[]).rows()
-    };
-    let checked = bench(&["--verify", "--sizes", "8,70001", "--seconds", "0.02"]);
-    let batched = bench(&["put_rate", "--depth", "128", "--seconds", "0.5"]);
+    // The longest is registered where it lies, and the one before is copied.
+    let verify =
+        ["--json", "--verify", "--sizes", "8,70001,300001", "--depth", "4", "--seconds", "0.01"];
+    let checked = ["heap", "registered"]
+        .map(|memory| bench(&[&verify[..], &["--memory", memory]].concat()).rows());
+    let batched = bench(&["put_rate", "--depth", "128", "--seconds", "0.5", "--json"]).rows();
     if host() == 1 {
-        assert_rows(&checked, &[&PAIR_TESTS[..], &COLLECTIVES].concat(), "verbs", 2);
+        for rows in &checked {
+            assert_rows(rows, &[&PAIR_TESTS[..], &COLLECTIVES].concat(), "verbs", 2);
+        }
         let count = |name: &str| batched[0]["counters"][name].as_u64().unwrap();
         // The flush at the end is the one request that is not an inline put.
         assert_eq!(count("inlined") + 1, count("work_requests"));
@@ -240,5 +248,19 @@ mod two_cables {
                 on_client(|| assert_eq!(rails(), ["rxe0", "rxe1"]));
             }
         });
+    }
+
+    #[test]
+    #[ignore = "needs the lab, with two hosts and two cables"]
+    fn bench_shows_the_bytes_of_each_rail() {
+        let long =
+            ["put_bandwidth", "--verify", "--sizes", "4M", "--depth", "1", "--seconds", "0.01"];
+        let (text, json) = (bench(&long), bench(&[&long[..], &["--json"]].concat()));
+        if host() == 1 {
+            assert_has(text.stdout, &["\n  rails: rxe", "rxe0:1 ", "rxe1:1 ", " MB"]);
+            let rails = json.rows()[0]["rails"].clone();
+            let sent = [0, 1].map(|rail| rails[rail]["bytes_sent"].as_u64().unwrap());
+            assert!(sent[0].min(sent[1]) > 0 && sent[0] + sent[1] >= 8 << 20, "{rails}");
+        }
     }
 }

@@ -132,6 +132,15 @@ impl Memory {
         &self.bytes.registry
     }
 
+    /// Gets a range huge pages before it is registered, which takes up all its memory anyway.
+    pub(super) fn prepare_registration(&self, offset: usize, len: usize) {
+        if let Storage::Shared(window, _) = &*self.bytes.storage
+            && crate::route::locked_memory_limit().is_none_or(|limit| len <= limit)
+        {
+            window.collapse(offset, len);
+        }
+    }
+
     /// The adapter that runs the atomics, unless the CPU does.
     pub(super) fn executor(&self) -> Option<&Arc<Adapter>> {
         self.executor.as_ref().map(|executor| &executor.adapter)

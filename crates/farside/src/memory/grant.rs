@@ -252,6 +252,7 @@ impl Grant {
         if let Some((_, known)) = lock(&self.state).registrations.iter().find(is_its) {
             return Ok(Some(known.remote_key()));
         }
+        self.memory.prepare_registration(self.offset, self.len);
         let (bytes, address) = (self.span().readable(), self.address() + self.shift);
         // SAFETY: the grant keeps the memory longer than the registration, and no reference covers a region.
         let made =

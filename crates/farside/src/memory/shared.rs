@@ -226,6 +226,10 @@ impl<const LEN: usize> Window<LEN> {
         }
     }
 
+    pub(crate) fn collapse(&self, offset: usize, len: usize) {
+        self.0.collapse(offset, len);
+    }
+
     pub(crate) fn discard(&self, offset: usize, len: usize) {
         self.0.discard(offset, len);
     }

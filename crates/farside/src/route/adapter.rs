@@ -202,10 +202,9 @@ impl Adapter {
 
     /// Finds now what would otherwise fail at a connection's first use, when it cannot fall back.
     fn check_fit(&self) -> Result<()> {
-        // A worker's first block of buffers, and its probe's page.
-        const LOCKED_BYTES: usize = 136 << 10;
-        if locked_memory_limit().is_some_and(|limit| limit <= 2 * LOCKED_BYTES) {
-            self.domain.buffer(LOCKED_BYTES).map_err(from_verbs)?;
+        let least = self.sizes().least();
+        if locked_memory_limit().is_some_and(|limit| limit <= 2 * least) {
+            self.domain.buffer(least).map_err(from_verbs)?;
         }
         Ok(())
     }

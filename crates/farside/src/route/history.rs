@@ -56,6 +56,11 @@ impl History {
         }
     }
 
+    pub(super) fn forget(&self, peer: &PortAddress) {
+        let peer = peer.to_bytes();
+        lock(&self.0).verdicts.retain(|Key([_, remote], ..), _| *remote != peer);
+    }
+
     pub(super) fn clear(&self) {
         *lock(&self.0) = Entries { verdicts: HashMap::new(), cleared: Some(Instant::now()) };
     }

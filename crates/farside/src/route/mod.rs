@@ -31,6 +31,7 @@ pub(crate) use adapter::{Adapter, Adapters};
 use candidate::{Candidate, Offer};
 pub(crate) use conversation::Talk;
 pub(crate) use negotiate::negotiate;
+pub use sizes::locked_memory_budget;
 pub(crate) use sizes::{QueueSizes, locked_memory_limit};
 
 use crate::config::Config;
@@ -61,6 +62,7 @@ pub(crate) struct Route {
     pub(crate) peer_has_atomics: bool,
     gbps: u16,
     queue_pairs: u8,
+    peer: verbs::PortAddress,
     gid: verbs::Gid,
     gid_kind: verbs::GidType,
     path: verbs::Path,
@@ -93,6 +95,7 @@ impl Route {
             peer_has_atomics: remote.has_atomics,
             gbps: local.gbps.min(remote.gbps),
             queue_pairs: config.queue_pairs,
+            peer: remote.address,
             gid: local.address.gid,
             gid_kind: local.kind,
             path,
@@ -135,6 +138,11 @@ impl Route {
     /// How many queue pairs both ends make on it.
     pub(crate) fn queue_pairs(&self) -> usize {
         self.queue_pairs.into()
+    }
+
+    /// Has the next connection prove this route again. A cable can fail without an event.
+    pub(crate) fn forget_proof(&self) {
+        self.adapter.history.forget(&self.peer);
     }
 
     /// The port to build a queue pair on.
@@ -202,7 +210,7 @@ impl std::fmt::Display for Path {
 }
 
 #[cfg(doctest)]
-#[doc = include_str!("../../../../../../docs/rails.md")]
+#[doc = include_str!("../../../../docs/rails.md")]
 struct RailsPage;
 
 /// The library's error for one of the verbs crate's.

@@ -15,6 +15,10 @@ const SEND_OVERHEAD: usize = 196;
 const RECEIVE_ENTRY: usize = 16;
 const COMPLETION_ENTRY: usize = 64;
 const PAGE: usize = 4096;
+/// A worker's first block of buffers, and its probe's page.
+const FIRST_BUFFERS: usize = 136 << 10;
+/// The receive and staging buffers that a queue pair always has.
+const OWN_BUFFERS: usize = 42 << 10;
 
 /// Send depths and inline sizes, largest first. Each after the first fills a ring exactly.
 const SEND_QUEUES: [(u32, u32); 7] =
@@ -51,18 +55,31 @@ impl QueueSizes {
         }
     }
 
+    /// What a worker locks for its first queue pair on an adapter.
+    pub(super) fn least(&self) -> usize {
+        self.completion_ring() + self.queue_pair_rings() + FIRST_BUFFERS
+    }
+
     /// What the adapter locks for one queue pair.
-    #[allow(dead_code)]
-    pub(crate) fn queue_pair_rings(&self) -> usize {
+    fn queue_pair_rings(&self) -> usize {
         let receives = (self.receive_depth as usize).next_power_of_two() * RECEIVE_ENTRY;
         (send_ring(self.send_depth, self.inline) + receives).next_multiple_of(PAGE)
     }
 
     /// What the adapter locks for one completion queue.
-    #[allow(dead_code)]
-    pub(crate) fn completion_ring(&self) -> usize {
+    fn completion_ring(&self) -> usize {
         (self.completions as usize + 1).next_power_of_two() * COMPLETION_ENTRY
     }
+}
+
+/// The locked-memory limit, the most that a busy worker locks on this device beside its queue pairs,
+/// and what each of those locks. It is for `farside doctor`, and no part of the stable interface.
+#[doc(hidden)]
+pub fn locked_memory_budget(device: &DeviceAttributes) -> Option<[usize; 3]> {
+    let limit = locked_memory_limit()?;
+    let sizes = QueueSizes::new(device, Some(limit));
+    let worker = sizes.completion_ring() + sizes.buffer_bytes + PAGE;
+    Some([limit, worker, sizes.queue_pair_rings() + OWN_BUFFERS])
 }
 
 fn send_ring(depth: u32, inline: u32) -> usize {

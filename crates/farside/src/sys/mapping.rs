@@ -40,6 +40,8 @@ impl From<bool> for Pages {
 pub(crate) struct Mapping {
     start: NonNull<u8>,
     len: usize,
+    /// Whether it should have transparent huge pages.
+    is_advised: bool,
 }
 
 // SAFETY: a mapping belongs to no thread, and gives out only a raw pointer.
@@ -142,10 +144,11 @@ impl Mapping {
         let start =
             start.and_then(|start| NonNull::new(start.cast()).ok_or(rustix::io::Errno::NOMEM));
         let start = start.map_err(|cause| Error::system(format_args!("map {len} bytes"), cause))?;
-        Ok(Self { start, len })
+        Ok(Self { start, len, is_advised: false })
     }
 
-    fn with(self, pages: Pages) -> Result<Self> {
+    fn with(mut self, pages: Pages) -> Result<Self> {
+        self.is_advised = pages.huge;
         if pages.huge {
             // SAFETY: the range is this mapping, and the advice changes no contents.
             _ = unsafe { madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxHugepage) };
@@ -208,6 +211,25 @@ impl Mapping {
     #[inline(always)]
     pub(crate) fn len(&self) -> usize {
         self.len
+    }
+
+    /// Makes huge pages of a range of shared memory that wants them, which takes up its memory now.
+    /// Most hosts give shared memory none at a touch, but Linux 6.1 and later give them on request.
+    pub(crate) fn collapse(&self, offset: usize, len: usize) {
+        const MADV_COLLAPSE: i32 = 25;
+        let (first, end) = (offset.div_ceil(HUGE_PAGE), (offset + len).min(self.len) / HUGE_PAGE);
+        for page in (first..end).filter(|_| self.is_advised) {
+            // SAFETY: the page lies in this mapping, and neither advice changes its contents.
+            let is_made = unsafe {
+                let start = self.start.as_ptr().add(page * HUGE_PAGE).cast();
+                // The kernel passes over a range that is all hole.
+                madvise(start, page_size(), Advice::LinuxPopulateWrite).is_ok()
+                    && libc::madvise(start, HUGE_PAGE, MADV_COLLAPSE) == 0
+            };
+            if !is_made {
+                return;
+            }
+        }
     }
 
     /// Gives the whole pages within a range of shared memory back to the system. They read as zeros after.

@@ -1,14 +1,19 @@
 //! Which rails an endpoint gets, on the stand-in's host of 2 sockets and 8 adapters.
 
 use std::collections::BTreeSet;
+use std::net::TcpListener;
+use std::thread;
+use std::time::{Duration, Instant};
 
-use farside::Context;
+use farside::{Context, Team};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::control::{self, PortState};
 use crate::pair::*;
 
-const HOST: &str = "STAND_IN_DEVICES=rail0,rail1,rail2,rail3,rail4,rail5,rail6,rail7";
+/// In a network namespace of its own, so that the contexts of other tests take no turns.
+const HOST: &str = "STAND_IN_DEVICES=rail0,rail1,rail2,rail3,rail4,rail5,rail6,rail7 \
+                    unshare --net sh -c 'ip link set lo up && exec \"$@\"' sh";
 
 /// The adapters' numbers, which must be the same at both ends.
 fn rails(client: &Context, server: &Context) -> Vec<u8> {
@@ -133,4 +138,76 @@ fn stand_in_proofs_and_failures_are_remembered_until_a_port_changes() {
 fn stand_in_only_this_containers_address_is_offered() {
     let (client, _server) = pair(&[("devices", "pod0")]);
     assert_eq!(client.peer.paths()[0].to_string(), "pod0:1, GID 15 (127.0.0.1), MTU 1024");
+}
+
+#[test]
+#[ignore = "needs tools/stand-in"]
+fn stand_in_a_team_of_eight_moves_data_on_all_eight_adapters() {
+    if rerun_with(HOST) {
+        return;
+    }
+    const PART: usize = 1 << 20;
+    let moved = || {
+        let bytes = |rail| {
+            ["read_bytes", "written_bytes"].map(|n| control::count(&format!("rail{rail}"), n))
+        };
+        Vec::from_iter((0..8).map(|rail| bytes(rail).iter().sum::<u64>()))
+    };
+    for rails in ["1", "auto"] {
+        let root = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string();
+        let run = |rank| {
+            let team = Team::join(&anywhere(rails), rank, 8, &root).unwrap();
+            let mut parts = vec![0u8; 8 * PART];
+            team.alltoall(&vec![rank as u8; 8 * PART], &mut parts).unwrap();
+            assert!(parts.chunks(PART).zip(0..).all(|(part, from)| part == vec![from; PART]));
+            team.barrier().unwrap();
+        };
+        let before = moved();
+        thread::scope(|scope| (0..8).for_each(|rank| drop(scope.spawn(move || run(rank)))));
+        let grown = Vec::from_iter(moved().into_iter().zip(before).map(|(now, then)| now - then));
+        assert!(grown.iter().all(|&bytes| bytes >= PART as u64), "with {rails}: {grown:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs tools/stand-in"]
+fn stand_in_each_queue_pair_of_a_rail_is_a_flow_of_its_own() {
+    if rerun_with("STAND_IN_DEVICES=roce0") {
+        return;
+    }
+    let (client, server) = connect(&context(&[]), &context(&[("queue_pairs", "4")])).unwrap();
+    let (_region, remote) = share(&client, &server, 8);
+    eventually(|| {
+        remote.fetch_add(0, 1).unwrap();
+        control::count("roce0", "flows") == 8
+    });
+    assert_eq!(control::count("roce0", "queue_pairs"), 8);
+}
+
+#[test]
+#[ignore = "needs tools/stand-in"]
+fn stand_in_a_rail_that_was_lost_in_silence_is_proven_again() {
+    if rerun_with("STAND_IN_DEVICES=rail0,rail1") {
+        return;
+    }
+    let [here, there] = [(); 2].map(|()| context(&[("rdma_timeout", "20ms")]));
+    let (client, server) = connect(&here, &there).unwrap();
+    let (_region, remote) = share(&client, &server, 8);
+    remote.fetch_add(0, 1).unwrap();
+    let first = client.peer.paths()[0].device.clone();
+    control::set_port(&first, PortState::Dropping);
+    eventually(|| {
+        remote.put(0, &[1u64][..]).and_then(|()| remote.flush()).unwrap();
+        client.peer.rails()[0].losses > 0
+    });
+    let (again, _server) = connect(&here, &there).unwrap();
+    assert!(again.peer.paths().iter().all(|path| path.device != first));
+}
+
+fn eventually(mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(30), "it never happened");
+        thread::sleep(Duration::from_millis(5));
+    }
 }

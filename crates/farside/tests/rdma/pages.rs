@@ -1,4 +1,4 @@
-//! Where a region's pages lie and how large they are, in a guest whose kernel may be set freely.
+//! Where memory lies, how large its pages are, and how much of it is locked.
 
 use std::fs;
 
@@ -114,4 +114,42 @@ fn huge_pages_do_not_break_the_fork_protection_of_an_old_kernel() {
     let _undo = reserve_huge_pages();
     rerun_with("../../tools/stand-in/run");
     rerun_with("RDMAV_HUGEPAGES_SAFE=1 ../../tools/stand-in/run");
+}
+
+#[test]
+#[ignore = "needs the lab"]
+fn a_shared_region_gets_huge_pages_when_it_is_registered() {
+    let owner = context(&[("transports", "shm,verbs"), ("devices", "rxe0")]);
+    let (client, server) = connect(&context(&[]), &owner).unwrap();
+    let region = server.context.region(LEN, Access::READ).unwrap();
+    region.write(LEN / 2, &[7u64]).unwrap();
+    assert_eq!(kib(&region, "ShmemPmdMapped"), 0);
+    let mut word = [0u64];
+    client.peer.unpack(&region.key()).unwrap().get(LEN / 2, &mut word).unwrap();
+    assert_eq!((word, kib(&region, "ShmemPmdMapped")), ([7], LEN >> 10));
+}
+
+/// Both ends are in this process, so each endpoint takes two queue pairs.
+#[test]
+#[ignore = "needs tools/stand-in"]
+fn stand_in_queues_shrink_to_fit_a_low_limit_and_the_error_names_them() {
+    if rerun_with("prlimit --memlock=8388608 setpriv --bounding-set=-ipc_lock") {
+        return;
+    }
+    let (client, server) = pair(&[("devices", "rings0")]);
+    let listener = server.worker.listen("127.0.0.1:0").unwrap();
+    let mut kept = Vec::new();
+    let error = loop {
+        let connecting = client.worker.start_connect(listener.local_addr(), &[]);
+        let (accepted, connected) = (listener.accept().unwrap(), connecting.wait().unwrap());
+        let sending = connected.start_send(1, vec![1u8]);
+        if let Err(error) = accepted.recv(1, &mut [0u8]) {
+            break sending.wait().map_or_else(|failed| failed.error, |_| error);
+        }
+        kept.push((accepted, connected));
+        assert!(kept.len() < 100, "the limit does not bind");
+    };
+    assert!(kept.len() >= 45, "{} endpoints", kept.len());
+    assert_has(error, &["limit is 8 MiB", "own queues", "ulimit -l"]);
+    kept[0].0.send(2, &[2u8]).and_then(|()| kept[0].1.recv(2, &mut [0u8])).unwrap();
 }

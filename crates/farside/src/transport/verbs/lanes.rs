@@ -164,6 +164,7 @@ impl Lanes {
             return;
         };
         (*is_lost, *losses) = (true, *losses + 1);
+        route.forget_proof();
         contain_panic(|| tracing::warn!("lost the rail {} to {peer}: {cause}", route.path()));
     }
 
