@@ -36,7 +36,13 @@ impl Drop for Undo {
     }
 }
 
+fn assert_is_guest() {
+    let why = "this test changes the kernel's settings (run it with tools/lab-test)";
+    assert!(std::env::var_os("LAB_HOST").is_some(), "{why}");
+}
+
 fn reserve_huge_pages() -> Undo {
+    assert_is_guest();
     shell("echo 24 > /proc/sys/vm/nr_hugepages");
     Undo("echo 0 > /proc/sys/vm/nr_hugepages")
 }
@@ -72,6 +78,7 @@ fn regions_and_the_pool_go_on_the_node_that_is_asked_for() {
 #[test]
 #[ignore = "needs the lab"]
 fn large_regions_get_transparent_huge_pages_shared_or_not() {
+    assert_is_guest();
     let _undo = Undo("echo never > /sys/kernel/mm/transparent_hugepage/shmem_enabled");
     shell("echo advise > /sys/kernel/mm/transparent_hugepage/shmem_enabled");
     assert_eq!(kib(&filled("tcp"), "AnonHugePages"), LEN >> 10);
