@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::connect::{Incoming, PassedOver};
+use crate::connect::{Connection, Incoming, PassedOver};
 use crate::engine::operations::Output;
 use crate::engine::peer::{Counters, Info, PeerId};
 use crate::error::{Error, ErrorKind, Result};
@@ -52,7 +52,10 @@ impl<M: Mode> Endpoint<M> {
     }
 
     pub(crate) fn accept(worker: &Handle<M>, incoming: Incoming) -> Result<Self> {
-        let connection = incoming.accept(&worker.context.0.resources)?;
+        Self::attach(worker, incoming.accept(&worker.context.0.resources)?)
+    }
+
+    pub(crate) fn attach(worker: &Handle<M>, connection: Connection) -> Result<Self> {
         let info = worker.enter()?.attach(connection)?;
         Ok(Self::new(worker, info))
     }

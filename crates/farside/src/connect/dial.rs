@@ -9,7 +9,7 @@ use rustix::io::Errno;
 use socket2::{Domain, SockRef, Socket, Type};
 
 use super::stream::Stream;
-use super::waiter::{Ready, Waiter};
+use super::waiter::{Ready, Waiter, block_on};
 use super::{ACCEPTED, Connection, LONGEST_DATA, REJECTED, auth, choose, ports};
 use crate::address;
 use crate::error::{Error, ErrorKind, Result, printable};
@@ -18,6 +18,7 @@ use crate::protocol::violation;
 use crate::resources::Resources;
 use crate::sys::Fd;
 use crate::sys::future::{Spawned, spawn};
+use crate::sys::tasks::Task;
 
 /// Starts to connect. The service thread gives the outcome to `deliver`, unless the handle is dropped
 /// first, which closes the socket.
@@ -27,6 +28,23 @@ pub(crate) fn dial(
     data: &[u8],
     deliver: impl FnOnce(Result<Connection>) + Send + 'static,
 ) -> Result<Spawned> {
+    check(address, data)?;
+    let (own, address, data) = (resources.clone(), address.to_owned(), data.to_vec());
+    Ok(spawn(&resources.tasks, |task| async move {
+        deliver(connect(&own, Some(task), &address, &data).await)
+    }))
+}
+
+/// Connects on the calling thread. That is for the service thread, which cannot wait for its own tasks.
+pub(crate) fn dial_blocking(
+    resources: &Arc<Resources>,
+    address: &str,
+    data: &[u8],
+) -> Result<Connection> {
+    check(address, data).and_then(|()| block_on(connect(resources, None, address, data)))
+}
+
+fn check(address: &str, data: &[u8]) -> Result<()> {
     address::parse(address)?;
     if data.len() > LONGEST_DATA {
         let text = format!(
@@ -35,14 +53,18 @@ pub(crate) fn dial(
         );
         return Err(Error::new(ErrorKind::LimitExceeded, text));
     }
-    let (own, address, data) = (resources.clone(), address.to_owned(), data.to_vec());
-    Ok(spawn(&resources.tasks, |task| async move {
-        let waiter = Waiter::new(Some(task), own.config.connect_timeout);
-        let outcome = shake_hands(&own, &waiter, &address, &data).await;
-        deliver(
-            outcome.map_err(|error| error.context(format_args!("cannot connect to {address}"))),
-        );
-    }))
+    Ok(())
+}
+
+async fn connect(
+    resources: &Arc<Resources>,
+    task: Option<Arc<Task>>,
+    address: &str,
+    data: &[u8],
+) -> Result<Connection> {
+    let waiter = Waiter::new(task, resources.config.connect_timeout);
+    let outcome = shake_hands(resources, &waiter, address, data).await;
+    outcome.map_err(|error| error.context(format_args!("cannot connect to {address}")))
 }
 
 async fn shake_hands(

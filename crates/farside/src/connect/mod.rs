@@ -26,7 +26,7 @@ pub(crate) use acceptor::{Acceptor, ListeningSocket};
 pub use choose::PassedOver;
 #[cfg(any(test, fuzzing))]
 pub(crate) use choose::agree_blocking;
-pub(crate) use dial::dial;
+pub(crate) use dial::{dial, dial_blocking};
 pub use incoming::Incoming;
 
 use crate::protocol::handshake::Protocol;

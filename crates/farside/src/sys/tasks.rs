@@ -53,6 +53,10 @@ impl Tasks {
         Ok(Self { poller, timer, watchers, queue, epoch: Instant::now(), thread })
     }
 
+    pub(crate) fn are_on_this_thread(&self) -> bool {
+        self.thread.get() == Some(&thread::current().id())
+    }
+
     fn now(&self) -> u64 {
         self.epoch.elapsed().as_nanos() as u64
     }
@@ -125,7 +129,7 @@ impl Task {
 
     /// Whether the caller is the service thread, which must not wait for a task.
     pub(crate) fn is_on_this_thread(&self) -> bool {
-        self.tasks.thread.get() == Some(&thread::current().id())
+        self.tasks.are_on_this_thread()
     }
 
     /// Keeps it from being woken again, and does not wait for a run that has begun.

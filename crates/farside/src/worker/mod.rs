@@ -18,7 +18,7 @@ pub(crate) use inner::{Handle, WorkerInner};
 pub use mode::{Keepable, Local, Mode, Shared};
 use wait::{Pace, poll_until};
 
-use crate::connect::{Incoming, ListeningSocket};
+use crate::connect::{Incoming, ListeningSocket, dial_blocking};
 use crate::context::Context;
 use crate::endpoint::{Endpoint, EndpointId};
 use crate::engine::peer::PeerId;
@@ -82,6 +82,14 @@ impl<M: Mode> Worker<M> {
 
     /// Connects, and shows the listener up to 4 KiB of `data` before it decides.
     pub fn connect_with(&self, address: impl fmt::Display, data: &[u8]) -> Result<Endpoint<M>> {
+        let resources = &self.context().0.resources;
+        // A waker, a destructor or a log subscriber may get here on the thread that runs handshakes.
+        if resources.tasks.are_on_this_thread() {
+            return Endpoint::attach(
+                &self.0,
+                dial_blocking(resources, &address.to_string(), data)?,
+            );
+        }
         self.start_connect(address, data).wait()
     }
 

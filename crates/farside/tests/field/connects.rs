@@ -2,9 +2,12 @@
 
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
-use farside::{Endpoint, ErrorKind, Request, Transport};
+use farside::{Endpoint, ErrorKind, Request, Shared, Team, Transport, Worker};
 use rustix::process::{Resource, getrlimit};
 
 use crate::gauges::{Holdings, status};
@@ -145,6 +148,33 @@ fn a_listener_that_is_dropped_frees_its_port_at_once() {
 }
 
 #[test]
+fn a_waker_can_connect_although_it_runs_on_the_thread_of_the_handshakes() {
+    struct Caller(Worker<Shared>, SocketAddr);
+
+    impl Wake for Caller {
+        fn wake(self: Arc<Self>) {
+            let thread = std::thread::current();
+            self.0.connect(self.1).unwrap().send(1, thread.name().unwrap()).unwrap();
+        }
+    }
+
+    Test::on(Transport::Tcp).run(1, |process| {
+        let server = process.context().worker().unwrap();
+        let (listener, client) =
+            (process.listen(&server), process.context().shared_worker().unwrap());
+        let waker = Waker::from(Arc::new(Caller(client.clone(), listener.local_addr())));
+        // Nobody polls the client from now on, so its service thread is the one to notice the hang-up.
+        let silent = TcpListener::bind((process.ip(), 0)).unwrap();
+        let mut request = pin!(client.start_connect(silent.local_addr().unwrap(), &[]));
+        assert!(request.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        drop(answer(&silent));
+        let mut name = [0u8; 15];
+        listener.start_accept().timeout(PATIENCE).wait().unwrap().recv(1, &mut name).unwrap();
+        assert_eq!(&name, b"farside-service");
+    });
+}
+
+#[test]
 fn time_spent_stopped_does_not_count_against_the_connect_timeout() {
     const TIMEOUT: Duration = Duration::from_secs(2);
     Test::on(Transport::Tcp).set("connect_timeout", "2s").run(2, |process| {
@@ -167,7 +197,8 @@ fn time_spent_stopped_does_not_count_against_the_connect_timeout() {
 #[ignore = "needs root, for a network namespace"]
 fn running_out_of_ephemeral_ports_names_the_ports() {
     isolate_network();
-    Test::on(Transport::Tcp).run(1, |process| {
+    let rank = Test::on(Transport::Tcp).set("rank", "1").set("size", "2").set("job", "ports");
+    rank.set("root", "127.0.0.1:7001").set("connect_timeout", "300ms").run(1, |process| {
         let worker = process.context().worker().unwrap();
         std::fs::write("/proc/sys/net/ipv4/ip_local_port_range", "61000 61001").unwrap();
         let listener = worker.listen("127.0.0.1:7000").unwrap();
@@ -175,6 +206,7 @@ fn running_out_of_ephemeral_ports_names_the_ports() {
         let words = ["ephemeral ports, 61000 to 61001,", "net.ipv4.ip_local_port_range"];
         assert_error(worker.connect(listener.local_addr()), ErrorKind::LimitExceeded, &words);
         assert_error(worker.listen("127.0.0.1:0"), ErrorKind::LimitExceeded, &words);
+        assert_error(Team::from_env(), ErrorKind::TimedOut, &words);
         drop(holders);
 
         // The kernel gives the same error where there is no address to send from.

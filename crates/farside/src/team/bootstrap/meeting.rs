@@ -16,6 +16,7 @@ use super::root;
 use crate::address;
 use crate::config::Config;
 use crate::connect::hello;
+use crate::connect::ports::lacking_to_connect;
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys::deadline::Deadline;
@@ -282,7 +283,10 @@ fn call(launch: &Launch, limit: Duration) -> io::Result<Socket> {
     for address in addresses.map_err(io::Error::other)? {
         outcome = outcome.or_else(|_: io::Error| {
             let socket = Socket::new(address.domain(), Type::STREAM, None)?;
-            socket.connect_timeout(&address, limit)?;
+            socket.connect_timeout(&address, limit).map_err(|cause| {
+                let lack = address.as_socket().and_then(|to| lacking_to_connect(to, &cause));
+                lack.map_or(cause, io::Error::from)
+            })?;
             // TCP lets a socket that calls an unused local port answer itself.
             if !address.is_unix() && socket.local_addr()? == socket.peer_addr()? {
                 socket.set_linger(Some(Duration::ZERO))?;
