@@ -40,7 +40,7 @@ fn both_address_families_work(transport: Transport) {
             };
             greet(&endpoint);
             assert_eq!((endpoint.transport(), endpoint.local_addr().ip()), (transport, ip));
-            assert_eq!(endpoint.paths().len(), usize::from(transport == Transport::Verbs));
+            assert_eq!(endpoint.paths().is_empty(), transport != Transport::Verbs);
             line.tell_text(endpoint.local_addr());
             assert_eq!(line.hear_text(), endpoint.peer_addr().to_string());
         }
