@@ -173,6 +173,7 @@ static int add_send(struct queue_pair *pair, struct ibv_send_wr *request) {
     if (is_read(send) && request->num_sge > 1) return EINVAL;
     if (request->opcode == IBV_WR_BIND_MW) {
         if (request->bind_mw.bind_info.length > 1ul << 31) return EOPNOTSUPP;
+        if (request->imm_data) return EINVAL;
         send->window_key = request->bind_mw.mw->rkey;
         send->registration_key = request->bind_mw.bind_info.mr->lkey;
     }

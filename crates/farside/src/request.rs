@@ -163,6 +163,12 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
         )
     }
 
+    /// As [`Self::is_done`], without advancing the worker.
+    #[cfg(test)]
+    pub(crate) fn has_ended(&self) -> bool {
+        self.operation().is_none_or(|id| self.worker.enter().unwrap().is_done(id))
+    }
+
     /// Gives the operation a [`deadline`](Self::deadline) that is `timeout` from now.
     pub fn timeout(self, timeout: Duration) -> Self {
         match Instant::now().checked_add(timeout) {

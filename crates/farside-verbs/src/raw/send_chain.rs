@@ -122,6 +122,8 @@ impl SendChain {
     ) -> u32 {
         let rights = access & (Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
         let request = self.push(sys::IBV_WR_BIND_MW, id, Piece::default(), flags);
+        // Soft-RoCE refuses a bind that has the immediate of the slot's last request.
+        request.imm_data = 0;
         (request.mw, request.mw_rkey) = window.next_bind();
         request.bind_info = sys::ibv_mw_bind_info {
             mr: registration.raw(),

@@ -85,12 +85,17 @@ impl Drop for Node {
 
 /// A link over a stream that holds about `room` bytes each way, and the stream's other end.
 fn stream(room: usize) -> (Link, UnixStream) {
+    let (near, far) = sockets(room);
+    (Link::Tcp(TcpLink::new(near)), far)
+}
+
+fn sockets(room: usize) -> (Fd, UnixStream) {
     let (near, far) = UnixStream::pair().unwrap();
     for socket in [&near, &far] {
         socket.set_nonblocking(true).unwrap();
         socket2::SockRef::from(socket).set_send_buffer_size(room).unwrap();
     }
-    (Link::Tcp(TcpLink::new(Fd::new(near))), far)
+    (Fd::new(near), far)
 }
 
 pub(crate) fn assert_fit_for_a_terminal(error: &Error) {

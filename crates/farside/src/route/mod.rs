@@ -19,7 +19,7 @@ mod proof;
 mod rank;
 mod sizes;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;

@@ -167,6 +167,17 @@ impl Talk for Line {
 
 /// The client's verdict, then the server's.
 fn both(sides: [(&Adapters, &Config); 2]) -> [Result<Result<Route, Unusable>>; 2] {
+    negotiate_both(sides)
+        .map(|outcome| outcome.map(|routes| routes.map(|mut routes| routes.remove(0))))
+}
+
+/// The rails between two contexts with these settings, as each end has them.
+pub(crate) fn proven_routes(config: &Config) -> [Vec<Route>; 2] {
+    let adapters = [(); 2].map(|()| Adapters::new());
+    negotiate_both(adapters.each_ref().map(|it| (it, config))).map(|it| it.unwrap().unwrap())
+}
+
+fn negotiate_both(sides: [(&Adapters, &Config); 2]) -> [Result<Result<Vec<Route>, Unusable>>; 2] {
     let ((to_server, from_client), (to_client, from_server)) = (channel(), channel());
     let side = |is_client: bool, mut line: Line| {
         let (adapters, config) = sides[usize::from(!is_client)];
@@ -178,7 +189,6 @@ fn both(sides: [(&Adapters, &Config); 2]) -> [Result<Result<Route, Unusable>>; 2
         let server = scope.spawn(|| side(false, Line(to_client, from_client)));
         [side(true, Line(to_server, from_server)), server.join().unwrap()]
     })
-    .map(|outcome| outcome.map(|routes| routes.map(|mut routes| routes.remove(0))))
 }
 
 #[test]

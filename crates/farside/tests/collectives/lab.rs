@@ -14,7 +14,7 @@ use crate::job::{Job, Layout, Ranks, team_job, variable};
 use crate::reference::check_all;
 
 /// Starts this guest's half of the ranks. Each job of a boot has a `port` of its own.
-fn start(job: &Job, size: usize, port: u16) -> Ranks {
+pub fn start(job: &Job, size: usize, port: u16) -> Ranks {
     assert_eq!(variable::<usize>("LAB_HOSTS"), 2);
     let ranks = if is_first_host() { 0..size / 2 } else { size / 2..size };
     let job = job.env("FARSIDE_ROOT", format!("host1:{port}")).env("FARSIDE_CONNECT_TIMEOUT", "2m");

@@ -21,3 +21,4 @@ mod seccomp;
 mod shrinking;
 mod starting;
 mod stencil;
+mod two_cables;

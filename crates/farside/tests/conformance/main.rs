@@ -16,6 +16,7 @@ mod credits;
 mod event_loops;
 mod examples;
 mod keys;
+mod lanes;
 mod malformed;
 mod messages;
 mod mistakes;

@@ -4,8 +4,12 @@
 mod choice;
 #[path = "../../../../tools/stand-in/control.rs"]
 mod control;
+mod failover;
 mod lab;
+mod log;
 mod pages;
 mod pair;
 mod stand_in;
+mod striping;
 mod workout;
+mod zero_copy;

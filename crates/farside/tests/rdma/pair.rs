@@ -1,6 +1,9 @@
 //! Two contexts, connected.
 
-use farside::{Access, Config, Context, Endpoint, Region, RemoteRegion, Result, Worker};
+use std::sync::{Barrier, Mutex};
+use std::time::{Duration, Instant};
+
+use farside::{Access, Config, Context, Endpoint, Region, RemoteRegion, Result, Team, Worker};
 
 pub struct Side {
     pub context: Context,
@@ -24,7 +27,7 @@ pub fn connect(client: &Context, server: &Context) -> Result<(Side, Side)> {
     let listener = workers.1.listen("127.0.0.1:0")?;
     let connecting = workers.0.start_connect(listener.local_addr(), &[]);
     let accepting = listener.start_accept();
-    while !accepting.done_within(std::time::Duration::from_millis(20)) {
+    while !accepting.done_within(Duration::from_millis(20)) {
         if connecting.is_done() {
             return Err(connecting.wait().unwrap_err());
         }
@@ -74,4 +77,32 @@ pub fn rerun_with(prefix: &str) -> bool {
         assert_has(crate::lab::shell(&format!("FARSIDE_TEST_RERUN=1 {command}")), &["1 passed"]);
     }
     !is_rerun()
+}
+
+/// The two ranks of a team, each on a thread of its own. Returns what they return.
+pub fn as_two_ranks<T: Send>(settings: &[(&str, &str)], part: impl Fn(Team) -> T + Sync) -> [T; 2] {
+    let (all, barrier) = (Mutex::new(vec![Vec::new(); 2]), Barrier::new(2));
+    let rank = |rank: usize| {
+        let exchange = |own: &[u8]| {
+            all.lock().unwrap()[rank] = own.to_vec();
+            barrier.wait();
+            let all = all.lock().unwrap().clone();
+            barrier.wait();
+            Ok(all)
+        };
+        part(Team::from_exchange(&context(settings), rank, 2, exchange).unwrap())
+    };
+    std::thread::scope(|scope| {
+        [0, 1].map(|it| scope.spawn(move || rank(it))).map(|it| it.join().unwrap())
+    })
+}
+
+/// Waits until `holds`.
+#[track_caller]
+pub fn eventually(mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(30), "waited in vain");
+        std::thread::sleep(Duration::from_millis(1));
+    }
 }

@@ -60,6 +60,8 @@ pub(in crate::engine) struct Transfer {
     pub(super) total: usize,
     /// Whether the link's adapters are not to be asked.
     pub(super) in_frames: bool,
+    /// Whether a lane has failed under it before.
+    pub(super) was_lost: bool,
 }
 
 #[derive(Clone)]
@@ -95,7 +97,17 @@ impl Transfer {
         offset: usize,
     ) -> Self {
         let len = local.len();
-        Self { operation, epoch: None, purpose, local, offset, len, total: len, in_frames: false }
+        Self {
+            operation,
+            epoch: None,
+            purpose,
+            local,
+            offset,
+            len,
+            total: len,
+            in_frames: false,
+            was_lost: false,
+        }
     }
 
     /// The key, if this is a put or a get.

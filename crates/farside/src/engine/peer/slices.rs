@@ -185,8 +185,10 @@ impl Peer {
             }
             // The lane of a put or a get may have failed over a revoked key, which only the peer's CPU can say.
             (purpose, outcome) => {
+                let is_message = matches!(purpose, Purpose::Message(_));
                 transfer.in_frames =
-                    outcome == ReadOutcome::Declined || !matches!(purpose, Purpose::Message(_));
+                    outcome == ReadOutcome::Declined || !is_message || transfer.was_lost;
+                transfer.was_lost = true;
                 self.bulk.insert(0, transfer);
             }
         }

@@ -6,6 +6,7 @@
 
 mod memory;
 mod messages;
+mod rails;
 mod wire;
 
 use std::ops::Range;
@@ -144,8 +145,8 @@ fn end(
     closes
 }
 
-fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("FARSIDE_TEST_SEED") else { return 0..100 };
+fn seeds(count: u64) -> Range<u64> {
+    let Ok(text) = std::env::var("FARSIDE_TEST_SEED") else { return 0..count };
     match text.split_once("..") {
         Some((first, end)) => first.parse().unwrap()..end.parse().unwrap(),
         None => text.parse().map(|seed| seed..seed + 1).unwrap(),
@@ -153,7 +154,7 @@ fn seeds() -> Range<u64> {
 }
 
 fn search(ending: Ending) {
-    for seed in seeds() {
+    for seed in seeds(100) {
         for transport in [Transport::Tcp, Transport::Shm] {
             let run = std::panic::catch_unwind(|| simulate(transport, ending, seed));
             assert!(run.is_ok(), "it failed over {transport} with FARSIDE_TEST_SEED={seed}");

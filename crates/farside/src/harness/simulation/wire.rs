@@ -8,10 +8,12 @@ use fastrand::Rng;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 
-use crate::harness::stream;
+use crate::harness::sockets;
 use crate::protocol::transport::Transport;
+use crate::sys::Fd;
 use crate::transport::Link;
 use crate::transport::shm::ShmLink;
+use crate::transport::tcp::TcpLink;
 
 /// The far ends of two streams. Rings have nothing between them.
 pub(super) struct Wire(Option<[UnixStream; 2]>, Vec<u8>);
@@ -21,7 +23,13 @@ impl Wire {
         if transport == Transport::Shm {
             return (<[_; 2]>::from(ShmLink::pair()).map(Link::Shm), Self(None, Vec::new()));
         }
-        let [first, second] = [(); 2].map(|()| stream(1 << random.u32(11..17)));
+        let (sockets, wire) = Self::between_sockets(1 << random.u32(11..17));
+        (sockets.map(|socket| Link::Tcp(TcpLink::new(socket))), wire)
+    }
+
+    /// Each socket holds about `room` bytes each way.
+    pub(super) fn between_sockets(room: usize) -> ([Fd; 2], Self) {
+        let [first, second] = [room; 2].map(sockets);
         ([first.0, second.0], Self(Some([first.1, second.1]), vec![0; 1 << 18]))
     }
 

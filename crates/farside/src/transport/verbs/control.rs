@@ -14,11 +14,14 @@ use crate::error::Result;
 use crate::memory::shared::Span;
 use crate::protocol::frame::Header;
 use crate::protocol::replay::{Unconfirmed, drop_arrived};
+use crate::protocol::striping::members;
 use crate::protocol::violation;
 use crate::transport::slice::Unflushed;
 
 /// Pieces that may be on the socket, and not acknowledged.
 const MOST_ON_SOCKET: usize = 512;
+/// A path can pass pings and lose data, as one with too small an MTU does. So frames are not repeated for ever.
+const MOST_FRUITLESS: u32 = 6;
 const NO_LANE: usize = usize::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +45,8 @@ pub(super) struct Control {
     replay: VecDeque<Unconfirmed>,
     on_socket: VecDeque<Unconfirmed>,
     pub(super) unflushed: Unflushed,
+    /// The peer's count when a path was last left, and how many in a row have failed with no piece arriving.
+    fruitless: (u64, u32),
 }
 
 impl Control {
@@ -55,6 +60,7 @@ impl Control {
             replay,
             on_socket,
             unflushed,
+            fruitless: (0, 0),
         }
     }
 
@@ -70,6 +76,10 @@ impl Control {
 
     pub(super) fn is_confirmed(&self) -> bool {
         self.sent == self.acknowledged && self.replay.is_empty()
+    }
+
+    pub(super) fn is_hopeless(&self) -> bool {
+        self.fruitless.1 >= MOST_FRUITLESS
     }
 
     /// Sends a new piece, if there is room.
@@ -143,6 +153,8 @@ impl Control {
         drop_arrived(&mut self.replay, received);
         self.replay.iter_mut().for_each(|record| record.number = None);
         (self.path, self.sent, self.acknowledged) = (Path::None, received, received);
+        let is_fruitless = self.fruitless.0 == received && !self.replay.is_empty();
+        self.fruitless = (received, if is_fruitless { self.fruitless.1 + 1 } else { 0 });
         Ok(())
     }
 
@@ -163,7 +175,8 @@ impl Control {
             self.finish_leaving(received)?;
         }
         if self.path == Path::None && lanes.usable != 0 {
-            self.path = Path::Lane(lanes.usable.trailing_zeros() as usize);
+            let turn = self.fruitless.1 % lanes.usable.count_ones();
+            self.path = members(lanes.usable).nth(turn as usize).map_or(Path::None, Path::Lane);
         } else if self.path == Path::None && may_use_socket {
             self.path = Path::Socket;
         }

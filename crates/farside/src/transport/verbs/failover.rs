@@ -254,7 +254,13 @@ impl VerbsLink {
 
     /// An error if waiting for a path would be in vain.
     fn check_hope(&mut self, io: &mut Io) -> Result<()> {
-        if self.has_path() {
+        if self.control.is_hopeless() {
+            let rails = self.lanes.describe();
+            let text = format!(
+                "its rails pass pings and lose data: {rails} (run \"farside doctor\", and check the MTU of every link on the way)"
+            );
+            return Err(Error::new(ErrorKind::PeerLost, text));
+        } else if self.has_path() {
             return Ok(());
         }
         let is_dead = |lane| io.fabric.check_health(&self.lanes.route(lane).adapter).is_err();
