@@ -15,7 +15,8 @@ pub(crate) fn blame_limit(attempt: impl fmt::Display, errno: i32) -> Option<Erro
     };
     let text = format!(
         "cannot {attempt}: the locked-memory limit is {}{in_use}, and an adapter's own queues count \
-         too (raise it with \"ulimit -l\", or \"--ulimit memlock=-1\" in Docker)",
+         too (raise it with \"ulimit -l\", or \"--ulimit memlock=-1\" in Docker; under Slurm, \
+         \"srun --propagate=NONE\" keeps the login node's limit from the job)",
         Size(limit)
     );
     Some(Error::explained(ErrorKind::LimitExceeded, errno, text))

@@ -5,7 +5,7 @@
 //! farside run -n 4 --keep-going -- target/debug/examples/survivors 1 2
 //! ```
 
-use farside::{ErrorKind, Op, Result, Team};
+use farside::{Op, Result, Team};
 
 const ROUNDS: u64 = 100;
 const NUMBERS_A_ROUND: u64 = 10_000;
@@ -36,7 +36,8 @@ fn main() -> Result<()> {
     let is_doomed = std::env::args().skip(1).any(|rank| rank == team.rank().to_string());
     while let Err(error) = count(&team, &mut progress, is_doomed) {
         let (smaller, lost) = team.shrink()?;
-        if lost.is_empty() && error.kind() != ErrorKind::PeerLost {
+        // All get the same list, so all decide alike.
+        if lost.is_empty() {
             return Err(error);
         } else if smaller.rank() == 0 {
             eprintln!("going on without ranks {lost:?} of {}", team.size());

@@ -120,6 +120,7 @@ fn locked_memory(context: &Context) -> Result<String, String> {
     }
     Err(format!(
         "{budget}, and every region that verbs peers use counts too (raise it with \"ulimit -l\", \
-         LimitMEMLOCK in systemd, or \"--ulimit memlock=-1\" in Docker)"
+         LimitMEMLOCK in systemd, \"srun --propagate=NONE\" under Slurm, \
+         or \"--ulimit memlock=-1\" in Docker)"
     ))
 }
