@@ -1,6 +1,6 @@
 //! The stand-in's controls, for tests in Rust. `control.c` says what each does.
 
-#![allow(dead_code)]
+#![allow(dead_code, unsafe_code, reason = "each test uses a part, and all calls go to C")]
 
 use std::ffi::{CStr, CString, c_char, c_void};
 
