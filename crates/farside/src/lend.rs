@@ -28,6 +28,23 @@ pub(crate) fn borrowed<M: Mode, const WRITE: bool>(
     Abandon::<M>::new(worker, operation).finish(Some(engine), Pace::until(None))
 }
 
+/// As [`borrowed`], and runs `meanwhile` before it waits. If that fails, the operation is abandoned.
+pub(crate) fn borrowed_during<M: Mode, const WRITE: bool>(
+    worker: &Handle<M>,
+    span: Span<'_, WRITE>,
+    begin: impl FnOnce(&mut Engine, Span<'static, WRITE>) -> Started,
+    meanwhile: impl FnOnce() -> Result<()>,
+) -> Result<Completion> {
+    let mut engine = worker.enter()?;
+    // SAFETY: the guard ends the operation before this call returns or unwinds.
+    let span = unsafe { span.extend() };
+    let begun = without_unwinding(|| begin(&mut engine, span))?;
+    let guard = begun.map(|operation| Abandon::<M>::new(worker, operation));
+    drop(engine);
+    meanwhile()?;
+    guard.map_or(Ok(Completion::default()), |guard| guard.finish(None, Pace::until(None)))
+}
+
 /// Nothing should panic while an operation is being started. The engine would then keep a span that
 /// nobody answers for.
 #[inline(always)]

@@ -40,6 +40,7 @@ mod worker;
 pub use address::DEFAULT_PORT;
 pub use collective::description::Collective;
 pub use collective::element::{Element, ElementType};
+pub use collective::located::Located;
 pub use collective::operand::Operand;
 pub use collective::operator::{Op, Operator};
 pub use config::{Config, Origin, Setting, UnknownSetting, parse_duration, parse_size};

@@ -64,7 +64,7 @@ pub struct Envelope {
 
 impl Envelope {
     #[inline(always)]
-    fn of(completion: Completion) -> Self {
+    pub(crate) fn of(completion: Completion) -> Self {
         Self {
             source: EndpointId(completion.source),
             tag: completion.tag,

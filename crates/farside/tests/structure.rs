@@ -29,6 +29,7 @@ const LAYERS: &[&[&str]] = &[
 /// The only modules that may lift the lint against `unsafe`. Look for a safe interface in one of them before adding another.
 const UNSAFE: &[&str] = &[
     "collective::lend",
+    "collective::located",
     "collective::segment::memory",
     "engine::entry",
     "engine::inbound",

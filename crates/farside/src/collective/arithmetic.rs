@@ -7,11 +7,12 @@ use std::ops;
 
 use half::{bf16, f16};
 
-use super::element::ElementType;
+use super::element::{Element, ElementType};
+use super::located::Located;
 use super::operator::Op;
 use crate::memory::local::Plain;
 use crate::memory::reduce::{Kernel, Rule, combine_with};
-use crate::memory::shared::SpanMut;
+use crate::memory::shared::{Span, SpanMut};
 
 /// For floats, `op` must be one that takes them.
 #[inline(always)]
@@ -71,27 +72,49 @@ const fn number<Added: Number, Ordered: Number>(op: Op) -> Kernel {
     }
 }
 
+/// The instance of a generic function for an [`ElementType`].
+macro_rules! instance {
+    ($function:ident, $element:expr) => {
+        instance!($function, $element, U8 u8, I8 i8, U16 u16, I16 i16, U32 u32, I32 i32, U64 u64,
+            I64 i64, F16 f16, Bf16 bf16, F32 f32, F64 f64)
+    };
+    ($function:ident, $element:expr, $($variant:ident $number:ty),*) => {
+        match $element {
+            $(ElementType::$variant => $function::<$number>),*
+        }
+    };
+}
+
 /// Turns sums into averages.
 pub(super) fn divide(element: ElementType, sums: SpanMut<'_>, ranks: usize) {
     fn each<T: Number>(sums: SpanMut<'_>, ranks: usize) {
         combine_with(|sum: T, _| sum.share(ranks), sums, sums.readable(), sums.readable());
     }
-    use ElementType::*;
-    let each = match element {
-        U8 => each::<u8>,
-        I8 => each::<i8>,
-        U16 => each::<u16>,
-        I16 => each::<i16>,
-        U32 => each::<u32>,
-        I32 => each::<i32>,
-        U64 => each::<u64>,
-        I64 => each::<i64>,
-        F16 => each::<f16>,
-        Bf16 => each::<bf16>,
-        F32 => each::<f32>,
-        F64 => each::<f64>,
-    };
-    each(sums, ranks);
+    instance!(each, element)(sums, ranks);
+}
+
+/// Combines [`Located`] numbers. `op` is `Min` or `Max`.
+pub(super) fn combine_located(
+    element: ElementType,
+    op: Op,
+    to: SpanMut<'_>,
+    left: Span<'_>,
+    right: Span<'_>,
+) {
+    fn each<T: Number + Element>(op: Op, to: SpanMut<'_>, left: Span<'_>, right: Span<'_>) {
+        let pick = |a: T, b: T| if op == Op::Min { a.least(b) } else { a.greatest(b) };
+        let combine = |a: Located<T>, b: Located<T>| {
+            let best = pick(a.value(), b.value());
+            // Picking makes every NaN the same, so bits can be compared.
+            let claim = |it: Located<T>| match pick(it.value(), it.value()).to_word() {
+                word if word == best.to_word() => it.location(),
+                _ => u64::MAX,
+            };
+            Located::new(best, claim(a).min(claim(b)))
+        };
+        combine_with(combine, to, left, right);
+    }
+    instance!(each, element)(op, to, left, right);
 }
 
 trait Number: Plain {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::element::ElementType;
 use super::operator::Op;
 use super::operator::sealed::Reducer;
-use super::shape::{Counts, Shape};
+use super::shape::{Counts, Displacements, Shape};
 use super::signature::{Purpose, Signature};
 use crate::config::algorithms::Kind;
 use crate::error::{Error, ErrorKind, Result};
@@ -20,6 +20,7 @@ pub(crate) struct Recipe {
     pub unit: usize,
     pub reducer: Reducer,
     pub counts: Option<Arc<Counts>>,
+    pub displacements: Option<Arc<Displacements>>,
     pub purpose: Option<Purpose>,
 }
 
@@ -48,7 +49,7 @@ impl Recipe {
     #[inline(always)]
     pub fn op(&self) -> Option<Op> {
         match self.reducer {
-            Reducer::BuiltIn(op) => Some(op),
+            Reducer::BuiltIn(op) | Reducer::Located(op, _) => Some(op),
             _ => None,
         }
     }
@@ -91,7 +92,7 @@ impl Recipe {
             _ if self.counts.is_some() => (0, 1),
             Kind::Barrier => (0, 1),
             Kind::Broadcast => (output, 1),
-            Kind::Reduce | Kind::Allreduce => (input, 1),
+            Kind::Reduce | Kind::Allreduce | Kind::Scan | Kind::ExclusiveScan => (input, 1),
             Kind::Alltoall => (input, size),
             _ if whole_in_place => (output, size),
             Kind::Gather | Kind::Allgather => (input, 1),
@@ -115,16 +116,26 @@ impl Recipe {
             unit: self.unit,
             len: bytes / blocks,
             counts: self.counts.clone(),
+            displacements: self.displacements_of(rank, size)?,
             in_place,
             average: self.op() == Some(Op::Average),
         };
         let (reads, writes) = shape.lens(rank, size);
+        let (loose_input, loose_output) = (shape.displacements.as_deref())
+            .map_or((false, false), |given| (given.input.is_some(), given.output.is_some()));
         let needs = match in_place {
-            true => [("buffer", output, reads.max(writes)), ("", 0, None)],
-            false => [("input", input, reads), ("output", output, writes)],
+            true => [
+                ("buffer", output, reads.max(writes), loose_input || loose_output),
+                ("", 0, None, false),
+            ],
+            false => {
+                [("input", input, reads, loose_input), ("output", output, writes, loose_output)]
+            }
         };
-        for (name, has, needs) in needs {
-            if let Some(needs) = needs.filter(|needs| *needs != has) {
+        for (name, has, needs, may_be_longer) in needs {
+            if let Some(needs) =
+                needs.filter(|needs| has < *needs || has > *needs && !may_be_longer)
+            {
                 let (count, wanted) = (has / self.unit, needs / self.unit);
                 return Err(format!(
                     "the {name} has {count} elements ({has} bytes), but must have {wanted}"
@@ -136,6 +147,36 @@ impl Recipe {
             return Err("the input and the output overlap (use the in-place form)".into());
         }
         Ok(shape)
+    }
+
+    /// Those that `rank` has a use for, once the counts are checked.
+    fn displacements_of(
+        &self,
+        rank: usize,
+        size: usize,
+    ) -> Result<Option<Arc<Displacements>>, String> {
+        let Some(given) = &self.displacements else { return Ok(None) };
+        let counts = self.counts.as_deref();
+        let sent = counts.filter(|_| matches!(self.kind, Kind::Scatter | Kind::Alltoall));
+        let received = counts.filter(|_| self.kind != Kind::Scatter);
+        let sides = [
+            ("input", &given.input, sent.map(|counts| &counts.blocks)),
+            ("output", &given.output, received.map(Counts::of_output)),
+        ];
+        let is_used = rank == self.root || !self.kind.has_root();
+        for (name, starts, counts) in sides {
+            let Some(starts) = starts else { continue };
+            let counts = counts.ok_or_else(|| {
+                format!("its {name} has no blocks with counts, and so takes no displacements")
+            })?;
+            if is_used && starts.len() != size {
+                let len = starts.len();
+                return Err(format!("there are {len} displacements, and each rank needs one"));
+            } else if is_used && name == "output" {
+                check_apart(starts, counts)?;
+            }
+        }
+        Ok(is_used.then(|| given.clone()))
     }
 
     fn check(&self, rank: usize, size: usize) -> Result<(), String> {
@@ -150,6 +191,15 @@ impl Recipe {
             && !op.takes_floats()
         {
             return Err(format!("{op:?} takes integers, not {element}"));
+        }
+        match self.reducer {
+            Reducer::Located(op, _) if !matches!(op, Op::Min | Op::Max) => {
+                return Err(format!("numbers with a location take Min or Max, not {op:?}"));
+            }
+            Reducer::BuiltIn(Op::Average) if self.kind.is_scan() => {
+                return Err("a scan has no Average (divide its Sum)".into());
+            }
+            _ => {}
         }
         let Some(Counts { blocks, received }) = self.counts.as_deref() else {
             return Ok(());
@@ -171,5 +221,14 @@ impl Recipe {
             )),
             _ => Ok(()),
         }
+    }
+}
+
+fn check_apart(starts: &[usize], counts: &[usize]) -> Result<(), String> {
+    let mut ranks: Vec<_> = (0..starts.len()).filter(|rank| counts[*rank] > 0).collect();
+    ranks.sort_unstable_by_key(|rank| starts[*rank]);
+    match ranks.windows(2).find(|pair| starts[pair[1]] - starts[pair[0]] < counts[pair[0]]) {
+        Some(pair) => Err(format!("the output's blocks {} and {} overlap", pair[0], pair[1])),
+        None => Ok(()),
     }
 }

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use super::call::Recipe;
 use super::element::ElementType;
+use super::located::Located;
 use super::operator::Operator;
 use super::operator::sealed::Reducer;
-use super::shape::Counts;
+use super::shape::{Counts, Displacements};
 use super::signature::Purpose;
 use crate::config::algorithms::Kind;
 use crate::memory::local::Plain;
@@ -16,7 +17,7 @@ use crate::memory::local::Plain;
 /// What a team is to do with elements of type `T`: a description for [`Team::run`](crate::Team::run),
 /// [`Team::start`](crate::Team::start) and [`Team::plan`](crate::Team::plan).
 ///
-/// Buffers hold one block a rank, in rank order and without gaps. A buffer that a rank has no use
+/// Buffers hold one block a rank, in rank order and without gaps, unless displacements are given. A buffer that a rank has no use
 /// for, such as a gather's output off the root, is ignored and may be empty. In place, the one buffer
 /// is the larger of the two, and the smaller is the rank's own block inside it.
 ///
@@ -38,7 +39,16 @@ impl<T: Plain> Collective<T> {
     fn new(kind: Kind, root: usize, reducer: Reducer) -> Self {
         let (element, unit) = (ElementType::of::<T>(), size_of::<T>());
         Self {
-            recipe: Recipe { kind, root, element, unit, reducer, counts: None, purpose: None },
+            recipe: Recipe {
+                kind,
+                root,
+                element,
+                unit,
+                reducer,
+                counts: None,
+                displacements: None,
+                purpose: None,
+            },
             elements: PhantomData,
         }
     }
@@ -76,6 +86,18 @@ impl<T: Plain> Collective<T> {
     #[inline(always)]
     pub fn reduce_scatter(op: impl Operator<T>) -> Self {
         Self::new(Kind::ReduceScatter, 0, op.reducer())
+    }
+
+    /// Combines the inputs of ranks 0 to `i`, element by element, into rank `i`'s output.
+    #[inline(always)]
+    pub fn scan(op: impl Operator<T>) -> Self {
+        Self::new(Kind::Scan, 0, op.reducer())
+    }
+
+    /// Combines the inputs of the ranks before `i` into rank `i`'s output. Rank 0's output is ignored.
+    #[inline(always)]
+    pub fn exclusive_scan(op: impl Operator<T>) -> Self {
+        Self::new(Kind::ExclusiveScan, 0, op.reducer())
     }
 
     /// Makes each rank's input its block of the root's output.
@@ -121,6 +143,28 @@ impl<T: Plain> Collective<T> {
     pub fn alltoallv(sent: &[usize], received: &[usize]) -> Self {
         Self::alltoall().varied(sent, Some(received))
     }
+
+    /// Has the block for rank `i` start at element `displacements[i]` of the input of a `scatterv` or an
+    /// `alltoallv`. Blocks may overlap, and the input may be longer than they need.
+    ///
+    /// Displacements are each rank's own, and are ignored for an empty block and off the root.
+    #[must_use]
+    pub fn input_displacements(mut self, displacements: &[usize]) -> Self {
+        self.displacements().input = Some(displacements.to_vec());
+        self
+    }
+
+    /// The same for the block from rank `i`, in the output of a `gatherv`, an `allgatherv` or an
+    /// `alltoallv`. These blocks must not overlap. What lies between them stays as it is.
+    #[must_use]
+    pub fn output_displacements(mut self, displacements: &[usize]) -> Self {
+        self.displacements().output = Some(displacements.to_vec());
+        self
+    }
+
+    fn displacements(&mut self) -> &mut Displacements {
+        Arc::make_mut(self.recipe.displacements.get_or_insert_default())
+    }
 }
 
 impl Collective<u8> {
@@ -136,6 +180,21 @@ impl Collective<u8> {
     pub fn elements(mut self, element: ElementType) -> Self {
         if self.recipe.kind != Kind::Barrier {
             (self.recipe.element, self.recipe.unit) = (Some(element), element.size());
+            if let Reducer::Located(op, _) = self.recipe.reducer {
+                self.recipe.reducer = Reducer::BuiltIn(op);
+            }
+        }
+        self
+    }
+
+    /// As [`Self::elements`], for [`Located`] numbers of that type.
+    #[must_use]
+    pub fn located_elements(mut self, element: ElementType) -> Self {
+        if self.recipe.kind != Kind::Barrier {
+            (self.recipe.element, self.recipe.unit) = (None, size_of::<Located<u8>>());
+            if let Some(op) = self.recipe.op() {
+                self.recipe.reducer = Reducer::Located(op, element);
+            }
         }
         self
     }

@@ -7,12 +7,38 @@ use half::{bf16, f16};
 
 use crate::memory::local::Plain;
 
-/// A number that [`Op`](crate::Op) can reduce: an integer of 8 to 64 bits, `f16`, `bf16`, `f32` or `f64`.
+/// A number that [`Op`](crate::Op) can reduce: an integer of 8 to 64 bits, `usize`, `isize`, `f16`, `bf16`, `f32` or `f64`.
 pub trait Element: Plain + sealed::Sealed {}
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed {
+        /// Its bytes, and then zeros.
+        fn to_word(self) -> [u8; 8];
+        fn from_word(word: [u8; 8]) -> Self;
+    }
 }
+
+macro_rules! numbers {
+    ($($number:ty),*) => {$(
+        impl sealed::Sealed for $number {
+            #[inline]
+            fn to_word(self) -> [u8; 8] {
+                let mut word = [0; 8];
+                word[..size_of::<Self>()].copy_from_slice(&self.to_ne_bytes());
+                word
+            }
+
+            #[inline]
+            fn from_word(word: [u8; 8]) -> Self {
+                Self::from_ne_bytes(std::array::from_fn(|at| word[at]))
+            }
+        }
+
+        impl Element for $number {}
+    )*};
+}
+
+numbers!(usize, isize);
 
 macro_rules! elements {
     ($($variant:ident $number:ident),*) => {
@@ -34,13 +60,20 @@ macro_rules! elements {
                 }
             }
 
-            /// `None` for a user's own type. It folds to a constant.
+            /// `None` for a user's own type. It compiles to a constant.
             #[inline(always)]
             pub(super) fn of<T: 'static>() -> Option<Self> {
                 $(if TypeId::of::<T>() == TypeId::of::<$number>() {
                     return Some(Self::$variant);
                 })*
-                None
+                let is_wide = size_of::<T>() == 8;
+                if TypeId::of::<T>() == TypeId::of::<usize>() {
+                    Some(if is_wide { Self::U64 } else { Self::U32 })
+                } else if TypeId::of::<T>() == TypeId::of::<isize>() {
+                    Some(if is_wide { Self::I64 } else { Self::I32 })
+                } else {
+                    None
+                }
             }
         }
 
@@ -52,8 +85,7 @@ macro_rules! elements {
             }
         }
 
-        $(impl sealed::Sealed for $number {}
-        impl Element for $number {})*
+        numbers!($($number),*);
     };
 }
 

@@ -99,11 +99,12 @@ impl CallLog {
         self.limit.store(call, Relaxed);
     }
 
-    /// The number of the latest call, if that has a root, and so may end with no word from some ranks.
+    /// The number of the latest call, if that has a root or is a scan, and so may end with no word from some ranks.
     pub fn latest_if_rooted(&self) -> Option<u64> {
         let last = self.issued().checked_sub(1)?;
         let form = self.calls[last as usize % HISTORY][0].load(Relaxed);
-        Signature { form, size: 0 }.kind().is_some_and(Kind::has_root).then_some(last)
+        let is_one_way = |kind: Kind| kind.has_root() || kind.is_scan();
+        Signature { form, size: 0 }.kind().is_some_and(is_one_way).then_some(last)
     }
 }
 

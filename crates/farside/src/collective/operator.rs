@@ -3,7 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::element::Element;
+use super::element::{Element, ElementType};
+use super::located::Located;
 use crate::memory::local::Plain;
 use crate::memory::reduce::combine_with;
 use crate::memory::shared::{Span, SpanMut};
@@ -52,13 +53,14 @@ impl Op {
     }
 }
 
-/// An [`Op`] over a built-in number, or a function `Fn(T, T) -> T` over any plain type.
+/// An [`Op`] over a built-in number or a [`Located`] one, or a function `Fn(T, T) -> T` over any plain type.
 ///
 /// A function must be associative and commutative, and must not call the team. It may run on the
 /// context's service thread, so it must not block. If it panics, the team fails.
 pub trait Operator<T>: sealed::Sealed<T> {}
 
 impl<T: Element> Operator<T> for Op {}
+impl<T: Element> Operator<Located<T>> for Op {}
 impl<T: Plain, F: Fn(T, T) -> T + Send + Sync + 'static> Operator<T> for F {}
 
 pub(super) mod sealed {
@@ -75,6 +77,12 @@ pub(super) mod sealed {
         }
     }
 
+    impl<T: Element> Sealed<Located<T>> for Op {
+        fn reducer(self) -> Reducer {
+            Reducer::Located(self, ElementType::of::<T>().expect("an element has a type"))
+        }
+    }
+
     impl<T: Plain, F: Fn(T, T) -> T + Send + Sync + 'static> Sealed<T> for F {
         fn reducer(self) -> Reducer {
             Reducer::Custom(Arc::new(Function(self, std::marker::PhantomData)))
@@ -86,6 +94,7 @@ pub(super) mod sealed {
     pub enum Reducer {
         None,
         BuiltIn(Op),
+        Located(Op, ElementType),
         Custom(Arc<dyn Custom>),
     }
 

@@ -13,6 +13,20 @@ pub(crate) struct Counts {
     pub received: Option<Vec<usize>>,
 }
 
+impl Counts {
+    /// For a call whose output has a block from each rank.
+    pub fn of_output(&self) -> &Vec<usize> {
+        self.received.as_ref().unwrap_or(&self.blocks)
+    }
+}
+
+/// The element at which each rank's block starts. No other rank knows them, so they change no message or slot.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Displacements {
+    pub input: Option<Vec<usize>>,
+    pub output: Option<Vec<usize>>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Shape {
     pub kind: Kind,
@@ -22,6 +36,7 @@ pub(crate) struct Shape {
     /// The bytes of one rank's block, or of all the data where there are no blocks. Unused with `counts`.
     pub len: usize,
     pub counts: Option<Arc<Counts>>,
+    pub displacements: Option<Arc<Displacements>>,
     pub in_place: bool,
     pub average: bool,
 }
@@ -30,18 +45,22 @@ impl Shape {
     /// The bytes of input and of output that `rank` uses, or `None` for a side that it does not have.
     /// They saturate, and so match no real buffer if the counts are absurd.
     pub fn lens(&self, rank: usize, size: usize) -> (Option<usize>, Option<usize>) {
-        let bytes = |counts: &[usize]| {
-            counts
-                .iter()
-                .fold(0, |sum: usize, count| sum.saturating_add(*count))
-                .saturating_mul(self.unit)
+        let bytes = |counts: &[usize], starts: Option<&[usize]>| {
+            let end = match starts {
+                None => counts.iter().fold(0, |sum: usize, count| sum.saturating_add(*count)),
+                Some(starts) => {
+                    let blocks = counts.iter().zip(starts).filter(|(count, _)| **count > 0);
+                    blocks.map(|(count, start)| start.saturating_add(*count)).max().unwrap_or(0)
+                }
+            };
+            end.saturating_mul(self.unit)
         };
         let (own, all, received) = match &self.counts {
             None => (self.len, self.len.saturating_mul(size), None),
             Some(counts) => (
-                bytes(&counts.blocks[rank..=rank]),
-                bytes(&counts.blocks),
-                counts.received.as_deref().map(bytes),
+                bytes(&counts.blocks[rank..=rank], None),
+                bytes(&counts.blocks, self.starts()),
+                counts.received.as_ref().map(|received| bytes(received, self.output_starts())),
             ),
         };
         let at_root = |len| (rank == self.root).then_some(len);
@@ -49,7 +68,8 @@ impl Shape {
             Kind::Barrier => (None, None),
             Kind::Broadcast => (at_root(own), Some(own)),
             Kind::Reduce => (Some(own), at_root(own)),
-            Kind::Allreduce => (Some(own), Some(own)),
+            Kind::Allreduce | Kind::Scan => (Some(own), Some(own)),
+            Kind::ExclusiveScan => (Some(own), (rank > 0).then_some(own)),
             Kind::ReduceScatter => (Some(all), Some(own)),
             Kind::Gather => (Some(own), at_root(all)),
             Kind::Scatter => (at_root(all), Some(own)),
@@ -82,26 +102,57 @@ impl Shape {
         Self { counts: Some(Arc::new(counts)), ..self.clone() }
     }
 
+    /// Of the buffer that has one for each rank. In an alltoall that is the input.
     pub fn blocks(&self, size: usize) -> Blocks {
-        match &self.counts {
-            None => Blocks::new((0..size).map(|_| self.len)),
-            Some(counts) => Blocks::new(counts.blocks.iter().map(|count| count * self.unit)),
+        self.blocks_of(self.counts.as_ref().map(|counts| &counts.blocks), self.starts(), size)
+    }
+
+    pub fn output_blocks(&self, size: usize) -> Blocks {
+        self.blocks_of(self.counts.as_deref().map(Counts::of_output), self.output_starts(), size)
+    }
+
+    fn blocks_of(
+        &self,
+        counts: Option<&Vec<usize>>,
+        starts: Option<&[usize]>,
+        size: usize,
+    ) -> Blocks {
+        let Some(counts) = counts else { return Blocks::new((0..size).map(|_| self.len)) };
+        let start =
+            |(start, count): (&usize, &usize)| if *count > 0 { start * self.unit } else { 0 };
+        Blocks {
+            displaced: starts.map(|starts| starts.iter().zip(counts).map(start).collect()),
+            ..Blocks::new(counts.iter().map(|count| count * self.unit))
         }
+    }
+
+    /// The displacements of [`Self::blocks`].
+    fn starts(&self) -> Option<&[usize]> {
+        match self.kind {
+            Kind::Scatter | Kind::Alltoall => self.displacements.as_ref()?.input.as_deref(),
+            _ => self.output_starts(),
+        }
+    }
+
+    fn output_starts(&self) -> Option<&[usize]> {
+        self.displacements.as_ref()?.output.as_deref()
     }
 }
 
-/// A buffer's division into consecutive blocks.
+/// A buffer's division into blocks.
 #[derive(Clone, Debug)]
 pub(crate) struct Blocks {
     /// Each block's start, and then the end of the last.
     edges: Vec<usize>,
+    /// Where they start instead, if they are not consecutive. Only [`Self::of`] heeds it.
+    displaced: Option<Vec<usize>>,
 }
 
 impl Blocks {
     pub fn new(lens: impl Iterator<Item = usize>) -> Self {
         let mut edges = vec![0];
         lens.for_each(|len| edges.push(edges[edges.len() - 1] + len));
-        Self { edges }
+        Self { edges, displaced: None }
     }
 
     /// `len` bytes in `count` blocks that differ by at most an element.
@@ -138,11 +189,15 @@ impl Blocks {
     }
 
     pub fn of(&self, whole: Extent, index: usize) -> Extent {
-        self.run(whole, index, index + 1)
+        match &self.displaced {
+            Some(starts) => whole.part(starts[index]..starts[index] + self.len(index)),
+            None => self.run(whole, index, index + 1),
+        }
     }
 
     /// The blocks from `first` up to `end`.
     pub fn run(&self, whole: Extent, first: usize, end: usize) -> Extent {
+        assert!(self.displaced.is_none(), "displaced blocks are packed before they move in runs");
         whole.part(self.start(first)..self.start(end))
     }
 }

@@ -61,7 +61,7 @@ pub(super) const MOST_REGROUPED: usize = 16 * 1024;
 pub(super) const SMALL_REDUCTION: usize = 8 * KIB;
 /// From this share for each rank, a ring beats halving unless the ranks are a power of two.
 pub(super) const RING_SHARE: usize = LONG_PIECE;
-/// Up to here a broadcast or a rooted reduction uses a tree.
+/// Up to here a broadcast or a rooted reduction uses a tree, and a scan doubling.
 pub(super) const SMALL_TREE: usize = 64 * KIB;
 /// Up to this total, gather, scatter and allgather take log N steps.
 pub(super) const SMALL_GATHER: usize = 64 * KIB;

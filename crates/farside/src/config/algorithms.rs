@@ -14,12 +14,26 @@ pub(crate) enum Kind {
     Scatter,
     Allgather,
     Alltoall,
+    Scan,
+    ExclusiveScan,
 }
 
 impl Kind {
-    pub(crate) const ALL: [Self; 9] = {
+    pub(crate) const ALL: [Self; 11] = {
         use Kind::*;
-        [Barrier, Broadcast, Reduce, Allreduce, ReduceScatter, Gather, Scatter, Allgather, Alltoall]
+        [
+            Barrier,
+            Broadcast,
+            Reduce,
+            Allreduce,
+            ReduceScatter,
+            Gather,
+            Scatter,
+            Allgather,
+            Alltoall,
+            Scan,
+            ExclusiveScan,
+        ]
     };
 
     pub(crate) fn name(self) -> &'static str {
@@ -33,11 +47,17 @@ impl Kind {
             Self::Scatter => "scatter",
             Self::Allgather => "allgather",
             Self::Alltoall => "alltoall",
+            Self::Scan => "scan",
+            Self::ExclusiveScan => "exclusive_scan",
         }
     }
 
     pub(crate) fn has_root(self) -> bool {
         matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+    }
+
+    pub(crate) fn is_scan(self) -> bool {
+        matches!(self, Self::Scan | Self::ExclusiveScan)
     }
 }
 
@@ -69,7 +89,7 @@ impl Algorithm {
             Kind::Barrier => &[Doubling, Tree],
             Kind::Allreduce => &[Doubling, Halving, Ring, Tree],
             Kind::Broadcast | Kind::Reduce => &[Tree, Ring],
-            Kind::ReduceScatter => &[Doubling, Ring],
+            Kind::ReduceScatter | Kind::Scan | Kind::ExclusiveScan => &[Doubling, Ring],
             Kind::Gather | Kind::Scatter => &[Tree, Direct],
             Kind::Allgather => &[Bruck, Ring],
             Kind::Alltoall => &[Bruck, Direct],

@@ -71,6 +71,21 @@ impl Team {
         self.run(&Collective::reduce_scatter(op), input, output)
     }
 
+    /// Combines the `data` of the ranks up to and including this one, element by element, into this one's.
+    pub fn scan<T: Plain>(&self, data: &mut [T], op: impl Operator<T>) -> Result<()> {
+        self.run_in_place(&Collective::scan(op), data)
+    }
+
+    /// Combines the `input` of the ranks before this one into its `output`. Rank 0's `output` stays as it is.
+    pub fn exclusive_scan<T: Plain>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: impl Operator<T>,
+    ) -> Result<()> {
+        self.run(&Collective::exclusive_scan(op), input, output)
+    }
+
     /// Makes each rank's `input` its block of the root's `output`. The others' `output` is ignored.
     pub fn gather<T: Plain>(&self, input: &[T], output: &mut [T], root: usize) -> Result<()> {
         self.run(&Collective::gather(root), input, output)

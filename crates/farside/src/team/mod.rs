@@ -12,6 +12,7 @@ mod failure;
 mod form;
 mod member;
 mod plan;
+mod send_recv;
 mod shrink;
 mod status;
 mod tuning;

@@ -19,6 +19,7 @@ mod results;
 #[path = "../support/seccomp.rs"]
 mod seccomp;
 mod shrinking;
+mod solvers;
 mod starting;
 mod stencil;
 mod two_cables;

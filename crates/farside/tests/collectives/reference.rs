@@ -59,12 +59,13 @@ pub fn check_all(team: &Team, count: usize, roots: impl Iterator<Item = usize>) 
     let (me, size) = (team.rank(), team.size());
     let mut checker = Checker { team, calls: count };
     let each = |part: &dyn Fn(usize) -> Vec<u32>| (0..size).flat_map(part).collect::<Vec<_>>();
-    let sum = |to| {
+    let sum_of = |ranks: usize, to| {
         let add = |sums: Vec<u32>, from| {
             block(from, to, count).iter().zip(sums).map(|(a, b)| a.wrapping_add(b)).collect()
         };
-        (0..size).fold(vec![0; count], add)
+        (0..ranks).fold(vec![0; count], add)
     };
+    let sum = |to| sum_of(size, to);
     let (own, all) = (block(me, 0, count), each(&|from| block(from, 0, count)));
     let outgoing = each(&|to| block(me, to, count));
     let counts: Vec<_> = (0..size).map(|rank| (rank + count) % 3 * count / 2).collect();
@@ -74,6 +75,9 @@ pub fn check_all(team: &Team, count: usize, roots: impl Iterator<Item = usize>) 
     team.barrier().unwrap();
     checker.check(Collective::allreduce(Sum), &own, &sum(0), (0, 0));
     checker.check(Collective::reduce_scatter(Sum), &outgoing, &sum(me), (0, at));
+    checker.check(Collective::scan(Sum), &own, &sum_of(me + 1, 0), (0, 0));
+    let before = if me == 0 { Vec::new() } else { sum_of(me, 0) };
+    checker.check(Collective::exclusive_scan(Sum), &own, &before, (0, 0));
     checker.check(Collective::allgather(), &own, &all, (at, 0));
     checker.check(Collective::allgatherv(&counts), &own_v, &all_v, (at_v, 0));
     checker.check(Collective::alltoall(), &outgoing, &each(&|from| block(from, me, count)), (0, 0));

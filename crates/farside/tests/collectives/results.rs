@@ -23,16 +23,16 @@ fn every_algorithm_can_be_forced() {
     let job = team_job(|team| check_edges(&team));
     for algorithms in [
         "barrier=tree,allreduce=tree,broadcast=tree,reduce=tree,gather=tree,scatter=tree,allgather=bruck,alltoall=bruck",
-        "allreduce=ring,broadcast=ring,reduce=ring,reduce_scatter=ring,gather=direct,scatter=direct,allgather=ring",
+        "allreduce=ring,broadcast=ring,reduce=ring,reduce_scatter=ring,gather=direct,scatter=direct,allgather=ring,scan=ring,exclusive_scan=ring",
         "barrier=doubling,allreduce=doubling,reduce_scatter=doubling,alltoall=direct",
-        "allreduce=halving",
+        "allreduce=halving,scan=doubling,exclusive_scan=doubling",
     ] {
         job.on(Layout::Shm).env("FARSIDE_ALGORITHMS", algorithms).run(5);
     }
 }
 
 #[test]
-fn ranks_on_a_network_and_on_a_board_form_one_team() {
+fn ranks_on_a_network_and_in_shared_memory_form_one_team() {
     team_job(|team| [0, 3, 70_001].into_iter().for_each(|count| check_all(&team, count, 1..3)))
         .on(Layout::Mixed)
         .run(4);
@@ -123,16 +123,16 @@ fn two_ranks_mix_short_and_long_calls_in_any_order_form_and_pace() {
 fn no_rank_leaves_a_barrier_before_all_have_entered() {
     let job = team_job(|team| {
         let region = team.context().region(8, Access::READ_WRITE).unwrap();
-        let board = &team.share(&region).unwrap()[0];
+        let first = &team.share(&region).unwrap()[0];
         for late in 0..team.size() {
             if team.rank() == late {
                 std::thread::sleep(Duration::from_millis(20));
-                board.put(0, &[late as u64 + 1]).unwrap();
-                board.flush().unwrap();
+                first.put(0, &[late as u64 + 1]).unwrap();
+                first.flush().unwrap();
             }
             team.barrier().unwrap();
             let mut seen = [0u64];
-            board.get(0, &mut seen).unwrap();
+            first.get(0, &mut seen).unwrap();
             assert_eq!(seen, [late as u64 + 1]);
             team.barrier().unwrap();
         }

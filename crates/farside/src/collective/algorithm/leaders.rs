@@ -39,6 +39,7 @@ pub(super) fn compile(
             relay.scatter(b, combined, output);
         }
         Kind::Alltoall => relay.alltoall(b, input, output),
+        Kind::Scan | Kind::ExclusiveScan => unreachable!("a scan is never worth leaders"),
     }
 }
 
@@ -49,6 +50,8 @@ pub(super) fn is_worth_leaders(shape: &Shape, topology: &Topology) -> bool {
     let is_short = || total() <= MOST_STAGED.min(size * RELAYED_BLOCK);
     match shape.kind {
         Kind::Barrier | Kind::Broadcast | Kind::Reduce | Kind::Allreduce => true,
+        // A result depends on the order of the ranks, which hosts need not keep.
+        Kind::Scan | Kind::ExclusiveScan => false,
         Kind::Allgather => topology.is_grouped() || total() <= MOST_STAGED,
         Kind::Gather | Kind::Scatter | Kind::ReduceScatter => is_short(),
         Kind::Alltoall => {

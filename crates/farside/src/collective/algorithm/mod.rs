@@ -5,14 +5,17 @@ mod choice;
 mod gather;
 mod interleave;
 mod leaders;
+mod packed;
 mod reduce;
+mod scan;
 mod slots;
 mod spread;
 
+use packed::packed;
 pub(super) use slots::slice_position;
 
 use super::schedule::{Builder, Extent, Schedule};
-use super::shape::{Blocks, Shape};
+use super::shape::Shape;
 use super::topology::Topology;
 use super::tuning::{FRAGMENT, STREAMING};
 use crate::config::algorithms::{Algorithm, Forced, Kind};
@@ -36,13 +39,15 @@ pub(super) fn compile(
         && shape.unit.saturating_mul(topology.widest()) <= FRAGMENT
         && shape.counts.as_ref().is_none_or(|counts| counts.received.is_none());
     if size == 1 {
-        b.copy(output, input);
+        packed(&mut b, shape, input, output, |b, _, from, to| b.copy(to, from.first(to.len)));
     } else if has_slices && topology.hosts.len() == 1 {
         by_slots(&mut b, shape, input, output);
     } else if has_slices && leaders::is_worth_leaders(shape, topology) {
-        leaders::compile(&mut b, shape, topology, input, output);
+        packed(&mut b, shape, input, output, |b, shape, input, output| {
+            leaders::compile(b, shape, topology, input, output)
+        });
     } else if has_slots && shape.kind == Kind::Alltoall {
-        let (sent, received) = (shape.blocks(size), received_blocks(shape, size));
+        let (sent, received) = (shape.blocks(size), shape.output_blocks(size));
         alltoall::direct(&mut b, input, output, &sent, &received, topology.neighbours(rank));
     } else {
         by_messages(&mut b, shape, forced, input, output);
@@ -51,14 +56,6 @@ pub(super) fn compile(
         b.divide(output);
     }
     b.finish()
-}
-
-/// The blocks of an alltoall's output.
-fn received_blocks(shape: &Shape, size: usize) -> Blocks {
-    match shape.counts.as_ref().and_then(|counts| counts.received.as_ref()) {
-        Some(received) => Blocks::new(received.iter().map(|count| count * shape.unit)),
-        None => shape.blocks(size),
-    }
 }
 
 fn by_slots(b: &mut Builder, shape: &Shape, input: Extent, output: Extent) {
@@ -72,6 +69,8 @@ fn by_slots(b: &mut Builder, shape: &Shape, input: Extent, output: Extent) {
         Kind::Allgather => slots::gather(b, input, output, &blocks, None),
         Kind::Scatter => slots::scatter(b, input, output, &blocks, root),
         Kind::Alltoall => slots::alltoall(b, input, output, &blocks),
+        Kind::Scan => slots::scan(b, input, output, false),
+        Kind::ExclusiveScan => slots::scan(b, input, output, true),
     }
 }
 
@@ -85,10 +84,15 @@ fn by_messages(
     use Algorithm::*;
     let (root, blocks) = (shape.root, shape.blocks(b.size()));
     if shape.kind == Kind::Alltoall && shape.counts.is_some() {
-        return alltoall::direct(b, input, output, &blocks, &received_blocks(shape, b.size()), &[]);
+        return alltoall::direct(b, input, output, &blocks, &shape.output_blocks(b.size()), &[]);
     }
     let algorithm =
         forced.unwrap_or_else(|| choice::by_size(shape.kind, b.size(), shape.len, blocks.total()));
+    if shape.displacements.is_some() && matches!(algorithm, Tree | Bruck) {
+        return packed(b, shape, input, output, |b, shape, input, output| {
+            by_messages(b, shape, forced, input, output)
+        });
+    }
     match (shape.kind, algorithm) {
         (Kind::Barrier | Kind::Allreduce, Tree) => {
             reduce::tree(b, input, output);
@@ -122,6 +126,10 @@ fn by_messages(
         (Kind::Allgather, _) => gather::ring(b, input, output, &blocks),
         (Kind::Alltoall, Bruck) => alltoall::bruck(b, input, output, shape.len),
         (Kind::Alltoall, _) => alltoall::direct(b, input, output, &blocks, &blocks, &[]),
+        (kind @ (Kind::Scan | Kind::ExclusiveScan), _) => {
+            let scan = if algorithm == Ring { scan::ring } else { scan::doubling };
+            scan(b, input, output, kind == Kind::ExclusiveScan)
+        }
     }
 }
 

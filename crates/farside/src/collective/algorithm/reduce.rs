@@ -6,7 +6,7 @@ use crate::collective::shape::Blocks;
 use crate::collective::tuning::{PIECES_AHEAD, piece_for};
 
 /// Scratch through which a peer's data passes in pieces, each reduced while the next ones travel.
-struct Staging {
+pub(super) struct Staging {
     /// No piece is shorter, unless it is all that there is. None is twice as long.
     shortest: usize,
     /// The room for one piece in `ring`.
@@ -16,17 +16,17 @@ struct Staging {
 
 /// Data to take in: `to` becomes `own` combined with what `position` sends.
 #[derive(Clone, Copy)]
-struct Intake {
-    position: usize,
-    own: Extent,
-    to: Extent,
+pub(super) struct Intake {
+    pub position: usize,
+    pub own: Extent,
+    pub to: Extent,
 }
 
 impl Staging {
     const DEPTH: usize = PIECES_AHEAD + 1;
 
     /// For intakes of up to `len` bytes, in a call on `whole` bytes.
-    fn new(b: &mut Builder, len: usize, whole: usize) -> Self {
+    pub fn new(b: &mut Builder, len: usize, whole: usize) -> Self {
         let shortest = piece_for(whole).next_multiple_of(b.unit);
         let room = 2 * shortest;
         Self { shortest, room, ring: b.scratch(len.saturating_mul(2).min(Self::DEPTH * room)) }
@@ -45,7 +45,7 @@ impl Staging {
     }
 
     /// Sends and takes in, side by side.
-    fn exchange(&self, b: &mut Builder, send: Option<(usize, Extent)>, intake: Option<Intake>) {
+    pub fn exchange(&self, b: &mut Builder, send: Option<(usize, Extent)>, intake: Option<Intake>) {
         let sent = send.map_or(0, |(_, extent)| self.count(extent));
         let taken = intake.map_or(0, |intake| self.count(intake.own));
         let mut arrivals = Vec::new();

@@ -312,6 +312,42 @@ fn reduce_shared(b: &mut Builder, input: Extent, output: Extent, root: Option<us
     });
 }
 
+pub(super) fn scan(b: &mut Builder, input: Extent, output: Extent, is_exclusive: bool) {
+    let size = if input.len <= FRAGMENT { input.len } else { b.whole(FRAGMENT) };
+    // Short data is posted as it is, and each member combines all before it. Otherwise a member
+    // posts its running total, so that the next one reads one slot.
+    let is_flat = reduces_flat(b.size(), input.len);
+    let (me, has_next) = (b.me, b.me + 1 < b.size());
+    let write = |b: &mut Builder, index, round| {
+        let own = input.piece(index, size);
+        if is_flat || me == 0 {
+            post_copy(b, round, own);
+        } else if has_next {
+            let before = expect(b, me - 1, round, own.len);
+            post(b, round, own.len, |b, total| b.reduce(total, before, own, false));
+        }
+    };
+    pipeline(b, Cuts::equal(input.len, size), write, |b, index, round| {
+        let (own, to) = (input.piece(index, size), output.piece(index, size));
+        let mut operands = match (is_exclusive, me) {
+            (true, 0) => return,
+            (false, 0) => return b.copy_result(to, own),
+            _ if is_flat => (0..me).map(|member| expect(b, member, round, to.len)).collect(),
+            (false, _) if has_next => Vec::new(),
+            _ => vec![expect(b, me - 1, round, to.len)],
+        };
+        if !is_exclusive {
+            operands.push(if is_flat || has_next { slot(me, round, to.len) } else { own });
+        }
+        let mut total = operands[0];
+        for &operand in &operands[1..] {
+            b.reduce(to, total, operand, false);
+            total = to;
+        }
+        b.copy_result(to, total);
+    });
+}
+
 /// An alltoall of blocks whose lengths only their two ends know. `blocks` gives what this rank has
 /// for a rank, and where it puts what that one has for it.
 ///

@@ -12,7 +12,7 @@ pub(super) use transfers::Transfers;
 use transfers::{Direction, Wait};
 use zerocopy::IntoBytes;
 
-use super::arithmetic::{divide, kernel_for};
+use super::arithmetic::{combine_located, divide, kernel_for};
 use super::call::Buffers;
 use super::element::ElementType;
 use super::group::Stall;
@@ -169,6 +169,9 @@ impl Executor {
                         }
                         (Reducer::BuiltIn(op), Some(element)) => {
                             kernel_for(element, *op).combine(to, left, right)
+                        }
+                        (Reducer::Located(op, element), _) => {
+                            combine_located(*element, *op, to, left, right)
                         }
                         (Reducer::Custom(function), _) => function.combine(to, left, right),
                         _ => unreachable!("a reduction has an operator"),

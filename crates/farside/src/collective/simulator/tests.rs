@@ -51,6 +51,7 @@ impl Case {
             unit: UNIT,
             len: self.count * UNIT,
             counts: counts.map(Arc::new),
+            displacements: None,
             in_place: self.in_place,
             average: false,
         }
@@ -73,12 +74,16 @@ impl Case {
     }
 
     fn expected(&self, rank: usize, size: usize) -> Vec<u32> {
-        let sum = |to| {
-            (0..size).fold(vec![0; self.count], |sums: Vec<u32>, from| {
+        let sum_of = |ranks: usize, to| {
+            (0..ranks).fold(vec![0; self.count], |sums: Vec<u32>, from| {
                 self.data(from, to).zip(sums).map(|(a, b)| a.wrapping_add(b)).collect()
             })
         };
+        let sum = |to| sum_of(size, to);
         match self.kind {
+            Kind::ExclusiveScan if rank == 0 => Vec::new(),
+            Kind::ExclusiveScan => sum_of(rank, 0),
+            Kind::Scan => sum_of(rank + 1, 0),
             Kind::Reduce | Kind::Gather if rank != self.root => Vec::new(),
             Kind::Barrier | Kind::Reduce | Kind::Allreduce => sum(0),
             Kind::ReduceScatter => sum(rank),
@@ -168,7 +173,8 @@ fn every_algorithm_root_and_placement_equals_the_serial_reference() {
 #[test]
 fn long_data_is_pipelined_through_reused_slots_and_staging() {
     for (size, kind) in [2, 3, 5].into_iter().flat_map(|size| Kind::ALL.map(|kind| (size, kind))) {
-        let whole = matches!(kind, Kind::Broadcast | Kind::Reduce | Kind::Allreduce);
+        let whole =
+            matches!(kind, Kind::Broadcast | Kind::Reduce | Kind::Allreduce) || kind.is_scan();
         let count = if whole { 400_009 } else { 100_003 };
         let root = if kind.has_root() { size - 1 } else { 0 };
         let [one_host, _, mixed, _] = placements(size);
@@ -270,6 +276,7 @@ fn check_costs(sizes: &[usize], wanted: impl Fn(Kind, Algorithm) -> bool) {
                 // The longest chain of messages, and the most that a rank sends, in units of `count`.
                 let (steps, sent) = match (kind, algorithm) {
                     (Kind::ReduceScatter, Doubling) => (log + odd, log * size),
+                    (Kind::ExclusiveScan, Doubling) => (log + 1, log + 1),
                     (_, Doubling) => (log + odd, log),
                     (_, Halving) => (2 * log, 2 + odd),
                     (Kind::Barrier | Kind::Allreduce, Tree) => (2 * log, log + 1),
@@ -314,7 +321,7 @@ fn short_calls_send_messages_only_between_leaders_however_ranks_are_placed() {
     let uneven = Topology::new((0..100usize).map(|rank| (rank * rank / 7) % 13));
     let grouped = Topology::new((0..1000).map(|rank| rank / 8));
     for topology in [uneven, grouped, Topology::new((0..64).map(|rank| rank % 16))] {
-        for kind in Kind::ALL {
+        for kind in Kind::ALL.into_iter().filter(|kind| !kind.is_scan()) {
             let root = if kind.has_root() { 37 } else { 0 };
             let leader = |rank: usize| match topology.neighbours(rank) {
                 ranks if ranks.contains(&root) => root,

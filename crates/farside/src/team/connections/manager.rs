@@ -71,8 +71,6 @@ pub(super) struct Manager {
     dials: HashMap<usize, Dial>,
     /// The receive of the next notice, on each endpoint that has not ended.
     receives: HashMap<usize, Receive>,
-    /// The accepting end of the rank's connection to itself.
-    loopback: Option<Endpoint<Shared>>,
     /// A request that is asked again must get the same one, or it would wake the first.
     wakers: HashMap<Event, Waker>,
     detector: Detector,
@@ -87,20 +85,9 @@ struct Receive {
 impl Manager {
     pub fn start(peers: Arc<Peers>, listener: Listener<Shared>, job: u64, directory: Directory) {
         let (caller, detector) = (listener.start_incoming(), Detector::new(peers.clone()));
-        let ((dials, receives, loopback, wakers), inbox) =
-            (Default::default(), peers.inbox.clone());
-        let mut manager = Self {
-            job,
-            directory,
-            caller,
-            listener,
-            dials,
-            receives,
-            loopback,
-            wakers,
-            detector,
-            peers,
-        };
+        let ((dials, receives, wakers), inbox) = (Default::default(), peers.inbox.clone());
+        let mut manager =
+            Self { job, directory, caller, listener, dials, receives, wakers, detector, peers };
         inbox.task.start(move |_| Some(manager.run().saturating_duration_since(Instant::now())));
         inbox.post(Event::Caller);
     }
@@ -179,7 +166,7 @@ impl Manager {
             return caller.reject("this is a rank of a job, and not the one that was called");
         };
         let has_crossed = match rank == me {
-            true => self.loopback.is_some(),
+            true => self.peers.table().loopback.is_some(),
             false => {
                 self.is_connected(rank)
                     || rank > me && self.dials.get(&rank).is_some_and(Dial::is_calling)
@@ -189,7 +176,7 @@ impl Manager {
             return caller.reject("another call joins these two ranks");
         }
         match self.peers.worker.accept(caller) {
-            Ok(endpoint) if rank == me => self.loopback = Some(endpoint),
+            Ok(endpoint) if rank == me => self.peers.table().loopback = Some(endpoint),
             Ok(endpoint) => self.add(rank, endpoint),
             Err(error) => tracing::warn!("cannot take the call of rank {rank}: {error}"),
         }
@@ -200,8 +187,8 @@ impl Manager {
         endpoint.set_name(format!("rank {rank}"));
         self.peers.settle(rank, Ok(endpoint.clone()));
         // What the rank sends itself comes out at the other end, and must not pile up there.
-        let endpoint =
-            self.loopback.clone().filter(|_| rank == self.directory.rank()).unwrap_or(endpoint);
+        let loopback = self.peers.table().loopback.clone();
+        let endpoint = loopback.filter(|_| rank == self.directory.rank()).unwrap_or(endpoint);
         let next = endpoint.start_recv_in(NOTICE_SPACE, 0, vec![0; notice::LONGEST]);
         self.receives.insert(rank, Receive { endpoint, next });
         self.receive_from(rank);

@@ -78,7 +78,12 @@ impl Connections {
         self.endpoint_by(rank, Request::wait)
     }
 
-    /// The same, with the caller's own way to wait.
+    /// Where what the rank sends itself comes out, once it is connected to itself.
+    pub fn loopback(&self) -> Option<Endpoint<Shared>> {
+        self.peers().table().loopback.clone()
+    }
+
+    /// As [`Self::endpoint`], with the caller's own way to wait.
     pub fn endpoint_by(
         &self,
         rank: usize,

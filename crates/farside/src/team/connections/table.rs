@@ -27,6 +27,8 @@ pub(in crate::team) struct Peers {
 pub(in crate::team) struct Table {
     /// A rank that is here with neither an endpoint nor an ending is being dialled.
     pub(super) peers: HashMap<usize, Peer>,
+    /// The accepting end of the rank's connection to itself.
+    pub(super) loopback: Option<Endpoint<Shared>>,
     /// The ranks that have died or fallen silent, as this rank has seen or heard.
     pub lost: HashMap<usize, Error>,
     pub teams: HashMap<u64, Arc<Status>>,
