@@ -65,7 +65,7 @@ pub use request::{Outcome, Request};
 pub use route::{Path, locked_memory_budget};
 pub use team::{Pending, Plan, Team};
 pub use transport::counts::RailCounters;
-pub use worker::{Keepable, Local, Mode, Shared, Worker};
+pub use worker::{CompletionQueue, Keepable, Local, Mode, Shared, Worker};
 
 #[cfg(doctest)]
 #[path = "../tests/compile_fail/cases.rs"]

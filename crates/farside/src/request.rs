@@ -213,8 +213,13 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
         );
     }
 
+    pub(crate) fn is_of(&self, worker: &Handle<M>) -> bool {
+        std::ptr::eq(&*self.worker, &**worker)
+    }
+
+    /// `None` if it ended within the call that started it, or has given its outcome.
     #[inline(always)]
-    fn operation(&self) -> Option<OperationId> {
+    pub(crate) fn operation(&self) -> Option<OperationId> {
         if let Some((State::Operation(operation), _)) = self.flight {
             Some(operation)
         } else {

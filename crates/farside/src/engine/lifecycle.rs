@@ -202,6 +202,7 @@ impl Engine {
     pub(super) fn take_down(&mut self, id: PeerId, cause: Error) -> Error {
         self.watches.check(&mut self.operations);
         let Some((peer, io)) = self.peers.with_io(id) else { return cause };
+        let has_unflushed = peer.has_unflushed();
         peer.link.shut_down(io);
 
         let has_closed = peer.has_closed();
@@ -214,6 +215,9 @@ impl Engine {
             ErrorKind::Closed => tracing::debug!("{error}"),
             _ => tracing::info!("{error}"),
         });
+        if has_unflushed && !has_closed {
+            self.unflushed_loss.get_or_insert_with(|| error.clone());
+        }
         peer.stop(error.clone());
         peer.offers.window.close(&mut self.inbox.budget);
         peer.clear();

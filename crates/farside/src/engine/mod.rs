@@ -10,9 +10,11 @@ mod accept;
 #[cfg(any(test, fuzzing))]
 mod by_hand;
 mod calls;
+pub(crate) mod completions;
 mod direct;
 mod entry;
 mod external;
+mod flush;
 mod heartbeat;
 mod inbound;
 mod inbox;
@@ -36,7 +38,7 @@ use mailbox::Mailbox;
 use operations::{OperationId, Operations};
 pub(crate) use remote_access::Transfer;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::resources::Resources;
 use crate::sys::Interest;
 use crate::transport::io::Io;
@@ -74,6 +76,9 @@ pub(crate) struct Engine {
     watches: watch::Watches,
     heartbeat: heartbeat::Heartbeat,
     waiters: entry::Waiters,
+    completions: completions::CompletionQueues,
+    /// The first loss, since the worker's last flush, of an endpoint that needed one.
+    unflushed_loss: Option<Error>,
     scratch: Scratch,
     /// Whether the poll at hand has done anything.
     is_busy: bool,
@@ -98,6 +103,8 @@ impl Engine {
             watches: watch::Watches::default(),
             heartbeat: heartbeat::Heartbeat::new(resources.config.peer_timeout),
             waiters: entry::Waiters::default(),
+            completions: Default::default(),
+            unflushed_loss: None,
             scratch: Scratch::default(),
             is_busy: false,
             resources,

@@ -13,6 +13,7 @@ use smallbox::SmallBox;
 use smallbox::space::S4;
 
 use super::calls::Calls;
+use super::completions::Entry;
 use super::peer::keys::UnpackedKey;
 use super::peer::{Info, PeerId};
 use crate::connect::Incoming;
@@ -84,6 +85,11 @@ pub(super) enum Orphan {
 pub(super) struct Extra {
     pub(super) waker: Option<Waker>,
     pub(super) has_callback: bool,
+    /// Its place in a completion queue.
+    pub(super) entry: Option<Entry>,
+    /// The worker's flush that this flush is a part of, and the parts of a worker's flush.
+    pub(super) whole: Option<OperationId>,
+    pub(super) flushes: Vec<OperationId>,
     pub(super) detached: bool,
     pub(super) retained: Option<Retained>,
     pub(super) orphan: Option<Orphan>,

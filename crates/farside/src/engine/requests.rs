@@ -53,6 +53,8 @@ impl Engine {
         if let Some(deadline) = extra.deadline {
             self.operations.deadlines.remove(&(deadline, id));
         }
+        // A dropped request can be freed before it is settled.
+        extra.entry.into_iter().for_each(|entry| self.end_entry(entry));
         let output = extra.output.take();
         if extra.retained.is_some() || extra.waker.is_some() {
             self.leave_for_later(extra);
@@ -84,8 +86,21 @@ impl Engine {
             let extra = operation.extra();
             let (waker, orphan, detached) =
                 (extra.waker.take(), extra.orphan.take(), extra.detached);
-            if std::mem::take(&mut extra.has_callback) {
+            let (entry, flushes) = (extra.entry.take(), std::mem::take(&mut extra.flushes));
+            let has_callback = std::mem::take(&mut extra.has_callback);
+            if let Some((whole, error)) = extra.whole.take().map(|it| (it, operation.error.take()))
+            {
+                self.end_flush(whole, error);
+            }
+            if has_callback {
                 self.operations.calls.push(Call::Completed(id));
+            }
+            if let Some(entry) = entry {
+                self.end_entry(entry);
+            }
+            // Those that are left must leave their endpoints' refusals to a later flush.
+            for flush in flushes {
+                self.cancel(flush, Error::new(ErrorKind::Cancelled, ""));
             }
             if waker.is_some() {
                 self.leave_for_later(Extra { waker, ..Extra::default() });

@@ -14,7 +14,7 @@ use super::shared::{Span, SpanMut};
 /// # Safety
 /// The type must have no padding, pointers or interior mutability, and every bit pattern must be
 /// a valid value.
-pub unsafe trait Plain: Copy + Send + Sync + 'static {}
+pub unsafe trait Plain: Copy + Send + Sync + Unpin + 'static {}
 
 macro_rules! plain {
     ($($number:ty),*) => {$(

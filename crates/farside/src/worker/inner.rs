@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::calls::UserCode;
+use super::completions::Source;
 use super::mode::sealed::Sharing;
 use super::{Mode, Shared};
 use crate::context::Context;
@@ -38,6 +39,8 @@ pub struct WorkerInner<M: Mode> {
 unsafe impl Send for WorkerInner<Shared> {}
 // SAFETY: as above.
 unsafe impl Sync for WorkerInner<Shared> {}
+// SAFETY: it holds an `E`, or a shared worker's request with a function that is `Keepable<Shared>`, and so `Send`.
+unsafe impl<E: Send> Send for Source<E, Shared> {}
 
 impl<M: Mode> WorkerInner<M> {
     pub(super) fn new(context: &Context) -> Result<Self> {

@@ -1,6 +1,7 @@
 //! Workers: the queues that a thread's endpoints, listeners and requests live in.
 
 pub(crate) mod calls;
+mod completions;
 mod inner;
 mod mode;
 #[cfg(feature = "tokio")]
@@ -14,6 +15,7 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::time::{Duration, Instant};
 
 use calls::run_calls;
+pub use completions::CompletionQueue;
 pub(crate) use inner::{Handle, WorkerInner};
 pub use mode::{Keepable, Local, Mode, Shared};
 use wait::{Pace, poll_until};
@@ -30,7 +32,7 @@ use crate::message::{self, Envelope, Message, Received, Tag, USER_SPACE};
 use crate::region::Region;
 use crate::request::Request;
 use crate::sys::EventFd;
-use crate::watch;
+use crate::{lend, watch};
 
 /// A set of queues, with the endpoints and listeners that use them. Clones share it.
 ///
@@ -159,6 +161,24 @@ impl<M: Mode> Worker<M> {
         until: Until,
     ) -> Request<u64, M> {
         watch::start(&self.0, PeerId::NONE, region, offset, until)
+    }
+
+    /// [Flushes](Endpoint::flush) all its endpoints at once, and fails with what any of them reports.
+    ///
+    /// An endpoint that was lost while it needed a flush fails the next one. Apart from that, endpoints
+    /// that have ended are left out.
+    pub fn flush(&self) -> Result<()> {
+        lend::nothing::<M>(&self.0, |engine| engine.flush_all()).map(drop)
+    }
+
+    /// Starts a [`flush`](Self::flush).
+    pub fn start_flush(&self) -> Request<(), M> {
+        Request::start(&self.0, (), |engine, ()| engine.flush_all())
+    }
+
+    /// Makes an empty queue, for waiting on many of this worker's requests at once.
+    pub fn completion_queue<E>(&self) -> Result<CompletionQueue<E, M>> {
+        CompletionQueue::new(&self.0)
     }
 
     /// Lets the operations that `work` starts gather, and sends them together when it returns or waits.

@@ -23,7 +23,7 @@ on_every_transport!(
 );
 
 /// Polls only when it is woken, so a lost wake-up hangs.
-fn block_on<T>(future: impl Future<Output = T>) -> T {
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
     struct Unpark(Thread);
 
     impl Wake for Unpark {

@@ -10,6 +10,7 @@ mod atomics;
 mod buffers;
 mod cases;
 mod closing;
+mod completions;
 mod connections;
 mod costs;
 mod credits;

@@ -21,6 +21,20 @@ on_every_transport!(
     a_forgotten_request_keeps_its_buffer,
 );
 
+#[test]
+fn a_request_of_any_plain_buffer_is_unpin() {
+    fn receive<T: farside::Plain>(worker: &farside::Worker, value: T) -> impl Future + Unpin {
+        worker.start_recv(1, vec![value])
+    }
+
+    Test::on(Transport::Tcp).run(1, |process| {
+        let worker = process.context().worker().unwrap();
+        let mut request = receive(&worker, [1.5f32; 3]);
+        let task = &mut std::task::Context::from_waker(std::task::Waker::noop());
+        assert!(std::pin::Pin::new(&mut request).poll(task).is_pending());
+    });
+}
+
 fn a_callback_runs_once_inside_a_later_call(transport: Transport) {
     Test::on(transport).pair(
         |owner| {

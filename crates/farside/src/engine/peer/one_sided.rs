@@ -204,7 +204,7 @@ impl Peer {
         starting: &mut Starting<'_>,
         key: Option<&Arc<UnpackedKey>>,
     ) -> Result<()> {
-        if self.order.is_idle() && self.unflushed() == Unflushed::Nothing {
+        if !self.has_unflushed() {
             // For what went through a mapping.
             fence(Ordering::SeqCst);
             return self.keys.take_refusal(key.map(|key| &**key), true).map_or(Ok(()), Err);
@@ -220,6 +220,12 @@ impl Peer {
         self.is_clear
             && self.order.is_idle()
             && (self.unflushed() == Unflushed::Nothing || self.link.keeps_order())
+    }
+
+    /// Whether a flush would have anything to wait for.
+    #[inline(always)]
+    pub(in crate::engine) fn has_unflushed(&self) -> bool {
+        !self.order.is_idle() || self.unflushed() != Unflushed::Nothing
     }
 
     #[inline(always)]

@@ -1,0 +1,220 @@
+//! Waiting for whichever of many requests ends next.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+use smallbox::space::S16;
+use smallbox::{SmallBox, smallbox};
+
+use super::calls::run_calls;
+use super::{Handle, Keepable, Local, Mode};
+use crate::engine::completions::{Entry, Next};
+use crate::error::{Error, ErrorKind, Failed, Result};
+use crate::request::{Outcome, Request};
+
+/// A set of one worker's requests, of any kinds, that gives an event of the user's type `E` for each
+/// as it ends. An event costs the same however many requests are pending.
+///
+/// Handlers may add to it during a wait, and so may other threads if the worker is shared. Dropping
+/// it drops the requests that it owns.
+///
+/// ```
+/// use farside::Context;
+///
+/// let context = Context::new()?;
+/// let (server, client) = (context.worker()?, context.worker()?);
+/// let listener = server.listen("127.0.0.1:0")?;
+/// let connecting = client.start_connect(listener.local_addr(), &[]);
+/// let (to_client, to_server) = (listener.accept()?, connecting.wait()?);
+///
+/// let queue = server.completion_queue()?;
+/// for tag in 0..100 {
+///     queue.push(to_client.start_recv(tag, vec![0u8; 5]), move |outcome| (tag, outcome))?;
+/// }
+/// to_server.send(42, "hello")?;
+/// let (tag, outcome) = queue.wait()?.unwrap();
+/// assert_eq!((tag, outcome?.buffer, queue.len()), (42, b"hello".to_vec(), 99));
+/// # Ok::<(), farside::Error>(())
+/// ```
+pub struct CompletionQueue<E, M: Mode = Local> {
+    worker: Handle<M>,
+    number: u64,
+    sources: M::Cell<Slab<Source<E, M>>>,
+}
+
+/// Where an entry's event comes from.
+pub(super) enum Source<E, M: Mode> {
+    Event(E),
+    Request(SmallBox<dyn Conclude<E, M>, S16>),
+}
+
+pub(super) trait Conclude<E, M: Mode> {
+    /// The request must have ended.
+    fn conclude(&mut self) -> Option<E>;
+}
+
+impl<T: Outcome<M>, E, M: Mode, F> Conclude<E, M> for Option<(Request<T, M>, F)>
+where
+    F: FnOnce(Result<T, T::Error>) -> E + Keepable<M>,
+{
+    fn conclude(&mut self) -> Option<E> {
+        self.take().map(|(request, event)| event(request.wait()))
+    }
+}
+
+impl<E, M: Mode> CompletionQueue<E, M> {
+    pub(super) fn new(worker: &Handle<M>) -> Result<Self> {
+        let number = worker.enter()?.open_queue();
+        Ok(Self { worker: worker.clone(), number, sources: Slab::new().into() })
+    }
+
+    /// Takes over a request. `event` is called with its outcome, by whoever takes it from the queue.
+    ///
+    /// A request that is another worker's, or is being [watched](Self::watch), is handed back.
+    pub fn push<T: Outcome<M>>(
+        &self,
+        request: Request<T, M>,
+        event: impl FnOnce(Result<T, T::Error>) -> E + Keepable<M>,
+    ) -> Result<(), Failed<Request<T, M>>> {
+        let (operation, checked) = (request.operation(), self.check(&request));
+        let mut parts = Some((request, event));
+        let added = checked.and_then(|()| {
+            let mut engine = self.worker.enter()?;
+            // Inside the engine, so that nobody takes the entry before it has its source.
+            M::with(&self.sources, |sources| {
+                let place = sources.vacant_entry();
+                engine.enqueue(Entry { queue: self.number, index: place.key() }, operation)?;
+                place.insert(Source::Request(smallbox!(parts.take())));
+                Ok(())
+            })
+        });
+        match added.err().zip(parts) {
+            Some((error, (buffer, _))) => Err(Failed { error, buffer }),
+            None => Ok(()),
+        }
+    }
+
+    /// Gives `event` when a request ends that the caller keeps, so as to be able to cancel it. Its
+    /// [`wait`](Request::wait) then returns at once.
+    ///
+    /// The event comes once, even if the request is waited for or dropped meanwhile. It is an error
+    /// if the request is another worker's, or is being watched already.
+    pub fn watch<T: Outcome<M>>(&self, request: &Request<T, M>, event: E) -> Result<()> {
+        self.check(request)?;
+        // If it is refused, its destructor must run outside the engine.
+        let mut event = Some(event);
+        let mut engine = self.worker.enter()?;
+        M::with(&self.sources, |sources| {
+            let entry = Entry { queue: self.number, index: sources.vacant_key() };
+            engine.enqueue(entry, request.operation())?;
+            event.take().map(|event| sources.insert(Source::Event(event)));
+            Ok(())
+        })
+    }
+
+    fn check<T: Outcome<M>>(&self, request: &Request<T, M>) -> Result<()> {
+        let text = "the request is another worker's (make a completion queue for each worker)";
+        request
+            .is_of(&self.worker)
+            .then_some(())
+            .ok_or_else(|| Error::new(ErrorKind::InvalidInput, text))
+    }
+
+    /// The next event, if a request has ended. It advances the worker, and never sleeps.
+    pub fn try_next(&self) -> Result<Option<E>> {
+        let mut engine = self.worker.enter()?;
+        let mut next = engine.dequeue(self.number);
+        if !matches!(next, Next::Ended(_)) {
+            engine.poll();
+            next = engine.dequeue(self.number);
+        }
+        let has_calls = engine.has_calls();
+        drop(engine);
+        if let Next::Ended(index) = next {
+            return Ok(self.event(index));
+        } else if has_calls {
+            run_calls::<M>(&self.worker);
+        }
+        Ok(None)
+    }
+
+    /// Waits for the next event. `None` if the queue is empty.
+    pub fn wait(&self) -> Result<Option<E>> {
+        loop {
+            match self.dequeue()? {
+                Next::Ended(index) => return Ok(self.event(index)),
+                Next::Pending => self.next_end(false).wait()?,
+                Next::Empty => return Ok(None),
+            }
+        }
+    }
+
+    /// Waits for the next event, also if the queue is empty so far. `None` after `timeout`.
+    pub fn wait_timeout(&self, timeout: Duration) -> Result<Option<E>> {
+        let mut start = None;
+        loop {
+            if let Next::Ended(index) = self.dequeue()? {
+                return Ok(self.event(index));
+            }
+            let left = timeout.saturating_sub(start.get_or_insert_with(Instant::now).elapsed());
+            if !self.next_end(true).done_within(left) {
+                return Ok(None);
+            }
+        }
+    }
+
+    /// Awaits the next event, on any executor. `None` if the queue is empty. Dropping the future loses no event.
+    pub async fn next(&self) -> Result<Option<E>> {
+        loop {
+            match self.dequeue()? {
+                Next::Ended(index) => return Ok(self.event(index)),
+                Next::Pending => self.next_end(false).await?,
+                Next::Empty => return Ok(None),
+            }
+        }
+    }
+
+    /// How many events are still to be taken, whether their requests have ended or not.
+    pub fn len(&self) -> usize {
+        // In a forked child the cell's lock may be held for good.
+        match self.worker.core.creator().is_here() {
+            true => M::with(&self.sources, |sources| sources.len()),
+            false => 0,
+        }
+    }
+
+    /// Whether there is no event still to be taken.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    fn dequeue(&self) -> Result<Next> {
+        Ok(self.worker.enter()?.dequeue(self.number))
+    }
+
+    fn next_end(&self, even_if_empty: bool) -> Request<(), M> {
+        Request::start(&self.worker, (), |engine, ()| {
+            Ok(engine.await_entry(self.number, even_if_empty))
+        })
+    }
+
+    fn event(&self, index: usize) -> Option<E> {
+        match M::with(&self.sources, |sources| sources.remove(index)) {
+            Source::Event(event) => Some(event),
+            Source::Request(mut request) => request.conclude(),
+        }
+    }
+}
+
+impl<E, M: Mode> Drop for CompletionQueue<E, M> {
+    fn drop(&mut self) {
+        _ = self.worker.enter().map(|mut engine| engine.close_queue(self.number));
+    }
+}
+
+impl<E, M: Mode> fmt::Debug for CompletionQueue<E, M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompletionQueue").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
