@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
-use farside::{Context, Endpoint, Incoming, PassedOver, Path, RailCounters};
+use farside::{Context, Endpoint, Error, Incoming, PassedOver, Path, RailCounters};
 use serde_json::{Value, json};
 
 use crate::failure::{Failure, Result, note};
@@ -43,12 +43,24 @@ pub fn run(args: &Args) -> Result {
         return listen(&context, args);
     }
     let patience = farside::parse_duration(context.config().get("connect_timeout")?.value())?;
-    let server = context.worker()?.connect_with(&args.address, echo::GREETING)?;
+    let server = context.worker()?.connect_with(&args.address, echo::GREETING);
+    let server = server.map_err(|error| explain(error, args))?;
     echo::check(&server, patience)?;
     let round_trip = echo::round_trip(&server, args.count)?;
     let rails = server.rails();
     server.close()?;
     describe(&server, &rails, Some(round_trip), args.json)
+}
+
+/// The library blames its setting for what `--transport` has ruled out. The user never set that.
+fn explain(error: Error, args: &Args) -> Failure {
+    const SETTING: &str = "FARSIDE_TRANSPORTS does not allow it on this side";
+    let text = error.to_string();
+    if args.transport.is_none() || !text.contains(SETTING) {
+        return error.into();
+    }
+    let text = text.replace(SETTING, "--transport leaves it out");
+    Failure::Failed(format!("{text} (without --transport, the best one that works is used)"))
 }
 
 fn listen(context: &Context, args: &Args) -> Result {

@@ -1,5 +1,6 @@
 //! The one error type.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -8,7 +9,16 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// A failure. Its text says what was attempted, why it failed and what to do.
 #[derive(Clone)]
-pub struct Error(Arc<(ErrorKind, String)>);
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    text: String,
+    peer: Option<SocketAddr>,
+    rank: Option<usize>,
+    os_error: Option<i32>,
+}
 
 /// What a program can tell apart among errors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -63,7 +73,7 @@ pub enum ErrorKind {
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
-        Self(Arc::new((kind, text.into())))
+        Self(Arc::new(Details { kind, text: text.into(), peer: None, rank: None, os_error: None }))
     }
 
     /// A failed system call. `attempt` completes the words "cannot ...".
@@ -86,23 +96,65 @@ impl Error {
             _ => (ErrorKind::System, ""),
         };
         Self::new(kind, format!("cannot {attempt}: {cause}{remedy}"))
+            .with_os_error(cause.raw_os_error())
     }
 
     /// The same error, with `prefix` and a colon before its text.
     #[cold]
     pub(crate) fn context(&self, prefix: impl fmt::Display) -> Self {
-        Self::new(self.kind(), format!("{prefix}: {self}"))
+        self.with_text(format!("{prefix}: {self}"))
+    }
+
+    /// The same error in other words.
+    pub(crate) fn with_text(&self, text: String) -> Self {
+        Self(Arc::new(Details { text, ..*self.0 }))
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        Arc::make_mut(&mut self.0).kind = kind;
+        self
+    }
+
+    pub(crate) fn with_peer(mut self, peer: impl Into<Option<SocketAddr>>) -> Self {
+        Arc::make_mut(&mut self.0).peer = peer.into();
+        self
+    }
+
+    pub(crate) fn with_rank(mut self, rank: impl Into<Option<usize>>) -> Self {
+        Arc::make_mut(&mut self.0).rank = rank.into();
+        self
+    }
+
+    pub(crate) fn with_os_error(mut self, number: impl Into<Option<i32>>) -> Self {
+        Arc::make_mut(&mut self.0).os_error = number.into();
+        self
     }
 
     /// Which kind of failure this is.
     pub fn kind(&self) -> ErrorKind {
-        self.0.0
+        self.0.kind
+    }
+
+    /// The peer that was lost, closed, late or unreachable, or that refused. It is the address that
+    /// was dialled, or else the endpoint's [`peer_addr`](crate::Endpoint::peer_addr).
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.0.peer
+    }
+
+    /// The rank that was lost, left, aborted, or could not join or be reached, as the failed team numbers it.
+    pub fn rank(&self) -> Option<usize> {
+        self.0.rank
+    }
+
+    /// The `errno` of the system call that failed, which may have been on the [rank](Self::rank) that is named.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.0.os_error
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.1)
+        f.write_str(&self.0.text)
     }
 }
 

@@ -59,6 +59,7 @@ pub use memory::key::Key;
 pub use memory::local::{Foreign, Owned, Plain, Sink, Source};
 pub use message::{Envelope, Message, Received, Tag};
 pub use protocol::transport::Transport;
+pub use region::read_only::ReadOnlyRegion;
 pub use region::{Region, RegionBuilder, RegionRange};
 pub use remote::{Piece, RemoteRegion};
 pub use request::{Outcome, Request};

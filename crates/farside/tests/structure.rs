@@ -48,6 +48,7 @@ const UNSAFE: &[&str] = &[
     "memory::registry",
     "memory::shared",
     "region",
+    "region::read_only",
     "sys::biased_lock::lock",
     "sys::fd",
     "sys::inherited",

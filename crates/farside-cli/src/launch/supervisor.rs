@@ -253,10 +253,26 @@ impl Supervisor {
 
 fn not_started(args: &Args, rank: usize, cause: &io::Error) -> Failure {
     let program = &args.program[0];
-    let text = |remedy| format!("cannot start {program:?} as rank {rank}: {cause} ({remedy})");
+    let path = std::path::Path::new(program);
+    let is_path = program.as_encoded_bytes().contains(&b'/');
+    let text =
+        |remedy: &str| format!("cannot start {program:?} as rank {rank}: {cause} ({remedy})");
     match cause.raw_os_error() {
         Some(libc::ENOENT | libc::ENOTDIR) => {
-            Failure::Usage(text("give its path, as in ./program, or put it on PATH"))
+            Failure::Usage(text(&match (is_path, path.is_file()) {
+                (true, true) => {
+                    "the file is there, but its interpreter is not: check its #! line".into()
+                }
+                (true, false) => {
+                    "check the path, or build the program; a name with a / is not looked up on PATH"
+                        .into()
+                }
+                (false, true) => format!("it is not on PATH: write ./{}", path.display()),
+                (false, false) => "give its path, as in ./program, or put it on PATH".into(),
+            }))
+        }
+        Some(libc::EACCES) if path.is_file() => {
+            Failure::Usage(text("name an executable file, or make it one with \"chmod +x\""))
         }
         Some(libc::EACCES | libc::ENOEXEC) => Failure::Usage(text("name an executable file")),
         _ => Failure::Failed(text("start fewer ranks, or raise the limits in \"ulimit -a\"")),

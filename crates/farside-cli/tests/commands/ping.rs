@@ -36,7 +36,14 @@ fn failures_name_their_cause_and_leave_the_listener_serving() {
     let (listener, address) = listen(farside(LISTEN).args(["--transport", "tcp"]));
     Outcome::of(farside(&["ping", &address]).env("FARSIDE_SECRET", "another"))
         .expect(1, &["another secret"]);
-    ping(&address, &["--transport", "shm"]).expect(1, &["shm: the peer's FARSIDE_TRANSPORTS"]);
+    ping(&address, &["--transport", "shm"]).expect(
+        1,
+        &[
+            "shm: the peer's FARSIDE_TRANSPORTS",
+            "tcp: --transport leaves it out",
+            "without --transport",
+        ],
+    );
     assert_eq!(only_row(ping(&address, &[]))["transport"], "tcp");
     drop(listener);
     ping(&address, &[]).expect(1, &["refused", "start the listener"]);

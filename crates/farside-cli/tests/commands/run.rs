@@ -113,7 +113,11 @@ fn a_rank_that_the_terminal_stops_ends_the_job_and_is_named() {
 
 #[test]
 fn a_program_that_cannot_start_or_a_bad_count_exits_with_2() {
-    Outcome::of(&mut farside(&["run", "-n2", "/nonexistent"])).expect(2, &["/nonexistent", "PATH"]);
+    Outcome::of(&mut farside(&["run", "-n2", "/nonexistent"]))
+        .expect(2, &["/nonexistent", "check the path"]);
+    Outcome::of(&mut farside(&["run", "-n2", "no-such-program"])).expect(2, &["put it on PATH"]);
+    Outcome::of(&mut farside(&["run", "-n2", "Cargo.toml"])).expect(2, &["write ./Cargo.toml"]);
+    Outcome::of(&mut farside(&["run", "-n2", "./Cargo.toml"])).expect(2, &["chmod +x"]);
     Outcome::of(&mut job("0", "true")).expect(2, &["--ranks"]);
     Outcome::of(job("2", "true").env("FARSIDE_PKEY", "x")).expect(2, &["FARSIDE_PKEY"]);
 }

@@ -12,6 +12,9 @@ use crate::config::algorithms::Kind;
 use crate::error::{Error, ErrorKind};
 use crate::sys::lock;
 
+/// No job has more ranks than fit.
+const RANK_BITS: u32 = 20;
+
 pub(crate) struct CallLog {
     /// Only the holder of the team's lock writes this and `calls`.
     issued: AtomicU64,
@@ -19,6 +22,8 @@ pub(crate) struct CallLog {
     finished: AtomicU64,
     /// The first call that must fail, or `u64::MAX`.
     limit: AtomicU64,
+    /// The last call that had to wait, above the rank that it waited for.
+    stalled: AtomicU64,
     /// The counts of the latest calls that have them, newest first.
     lists: Mutex<VecDeque<Arc<Counts>>>,
 }
@@ -30,6 +35,7 @@ impl CallLog {
             calls: std::array::from_fn(|_| Default::default()),
             finished: AtomicU64::new(0),
             limit: AtomicU64::new(u64::MAX),
+            stalled: AtomicU64::new(u64::MAX),
             lists: Mutex::default(),
         }
     }
@@ -95,6 +101,26 @@ impl CallLog {
         History { first, calls, finished: self.finished(), lists: lists.cloned().collect() }
     }
 
+    pub fn note_wait(&self, call: u64, rank: usize) {
+        self.stalled.store(call << RANK_BITS | rank as u64, Relaxed);
+    }
+
+    /// The number and name of the oldest unfinished call, and the rank that it last waited for.
+    pub fn waiting(&self) -> Option<(u64, String, usize)> {
+        let (call, stalled) = (self.finished(), self.stalled.load(Relaxed));
+        let rank = stalled ^ call << RANK_BITS;
+        (rank >> RANK_BITS == 0).then(|| (call, self.name_of(call), rank as usize))
+    }
+
+    pub fn name_of(&self, call: u64) -> String {
+        let is_remembered = self.issued().saturating_sub(call) < HISTORY as u64;
+        if is_remembered { self.form_of(call).name() } else { "collective".into() }
+    }
+
+    fn form_of(&self, call: u64) -> Signature {
+        Signature { form: self.calls[call as usize % HISTORY][0].load(Relaxed), size: 0 }
+    }
+
     pub fn forbid_from(&self, call: u64) {
         self.limit.store(call, Relaxed);
     }
@@ -102,9 +128,8 @@ impl CallLog {
     /// The number of the latest call, if that has a root or is a scan, and so may end with no word from some ranks.
     pub fn latest_if_rooted(&self) -> Option<u64> {
         let last = self.issued().checked_sub(1)?;
-        let form = self.calls[last as usize % HISTORY][0].load(Relaxed);
         let is_one_way = |kind: Kind| kind.has_root() || kind.is_scan();
-        Signature { form, size: 0 }.kind().is_some_and(is_one_way).then_some(last)
+        self.form_of(last).kind().is_some_and(is_one_way).then_some(last)
     }
 }
 

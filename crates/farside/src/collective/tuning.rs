@@ -92,6 +92,8 @@ pub(super) const KEPT_SCRATCH: usize = 16 * MIB;
 
 /// The longest sleep, after which a waiter looks for a reason to give up.
 pub(super) const NAP: Duration = Duration::from_millis(50);
+/// The same in a team with a hook.
+pub(super) const HOOKED_NAP: Duration = Duration::from_micros(100);
 /// The first sleep on a slot, which bounds the cost of a wake-up that crossed with falling asleep.
 pub(super) const FIRST_NAP: Duration = Duration::from_micros(200);
 /// How soon the service thread takes over a call that nobody is waiting for.

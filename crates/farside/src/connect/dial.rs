@@ -73,7 +73,16 @@ async fn shake_hands(
     address: &str,
     data: &[u8],
 ) -> Result<Connection> {
-    let socket = reach_any(&resolve(resources, waiter, address).await?, waiter).await?;
+    let (socket, peer) = reach_any(&resolve(resources, waiter, address).await?, waiter).await?;
+    introduce(resources, waiter, socket, data).await.map_err(|error| error.with_peer(peer))
+}
+
+async fn introduce(
+    resources: &Arc<Resources>,
+    waiter: &Waiter,
+    socket: Fd,
+    data: &[u8],
+) -> Result<Connection> {
     let stream = Stream { socket: socket.as_fd(), waiter };
     let protocol = auth::greet(resources, stream, Role::Client).await?;
     let agreement = choose::agree(resources, socket, waiter, Role::Client, protocol, data).await?;
@@ -110,18 +119,19 @@ async fn resolve(resources: &Resources, waiter: &Waiter, text: &str) -> Result<V
 }
 
 /// Tries a name's addresses in turn, each with a share of the time.
-async fn reach_any(addresses: &[SocketAddr], waiter: &Waiter) -> Result<Fd> {
+async fn reach_any(addresses: &[SocketAddr], waiter: &Waiter) -> Result<(Fd, SocketAddr)> {
     let mut failures = Vec::new();
     for (tried, &address) in addresses.iter().enumerate() {
         match reach(address, &waiter.share((addresses.len() - tried) as u32)).await {
-            Ok(socket) => return Ok(socket),
+            Ok(socket) => return Ok((socket, address)),
             Err(error) if error.kind() == ErrorKind::LimitExceeded || addresses.len() == 1 => {
-                return Err(error);
+                return Err(error.with_peer(address));
             }
             Err(error) => failures.push(format!("{address}: {error}")),
         }
     }
-    Err(Error::new(ErrorKind::Unreachable, failures.join("; ")))
+    Err(Error::new(ErrorKind::Unreachable, failures.join("; "))
+        .with_peer(addresses.first().copied()))
 }
 
 async fn reach(address: SocketAddr, waiter: &Waiter) -> Result<Fd> {
@@ -145,12 +155,15 @@ async fn reach(address: SocketAddr, waiter: &Waiter) -> Result<Fd> {
         }
         Ok(Err(Errno::CONNREFUSED)) => Err(unreachable(
             "the connection was refused (start the listener first, and check the port)",
-        )),
+        )
+        .with_os_error(libc::ECONNREFUSED)),
         Ok(Err(cause)) => {
             let cause = io::Error::from(cause);
-            Err(ports::lacking_to_connect(address, &cause).unwrap_or_else(|| {
-                unreachable(&format!("{cause} (check the address and the routes to it)"))
-            }))
+            Err(ports::lacking_to_connect(address, &cause)
+                .unwrap_or_else(|| {
+                    unreachable(&format!("{cause} (check the address and the routes to it)"))
+                })
+                .with_os_error(cause.raw_os_error()))
         }
         Err(error) if error.kind() == ErrorKind::TimedOut => Err(unreachable(
             "nothing answered in time \

@@ -109,7 +109,7 @@ impl Engine {
     fn begin_close(&mut self, id: PeerId) {
         let Some(peer) = self.peers.live(id).filter(|peer| peer.closing.is_none()) else { return };
         let text = format!("the endpoint to {} is closed (connect again to go on)", peer.info);
-        peer.stop(Error::new(ErrorKind::Closed, text));
+        peer.stop(Error::new(ErrorKind::Closed, text).with_peer(peer.info.address));
         peer.closing = Some(Closing::default());
         self.peers.mark_dirty(id);
     }
@@ -133,7 +133,7 @@ impl Engine {
     pub(super) fn on_close(&mut self, id: PeerId) {
         let Some((peer, io)) = self.peers.with_io(id) else { return };
         let text = format!("{} has closed the endpoint (connect again to go on)", peer.info);
-        let error = Error::new(ErrorKind::Closed, text);
+        let error = Error::new(ErrorKind::Closed, text).with_peer(peer.info.address);
         peer.stop(error.clone());
         let undelivered = peer.fail_unaccepted(&error, &mut self.operations, io);
         let closing = peer.closing.get_or_insert_default();
@@ -210,6 +210,7 @@ impl Engine {
             Some(error) => error,
             None => cause.context(format_args!("lost the endpoint to {}", peer.info)),
         };
+        let error = error.with_peer(peer.info.address);
         contain_panic(|| match error.kind() {
             ErrorKind::Protocol => tracing::warn!("{error}"),
             ErrorKind::Closed => tracing::debug!("{error}"),
@@ -255,7 +256,7 @@ impl Engine {
                     "{} closed without receiving {count} messages (have it receive them first)",
                     peer.info
                 );
-                self.operations.fail(operation, Error::new(ErrorKind::Closed, text));
+                self.operations.fail(operation, error.with_text(text).with_kind(ErrorKind::Closed));
             }
             (Purpose::Closing | Purpose::Ending, Some(_)) => self.operations.finish_part(operation),
             (Purpose::Posted, _) => self.cancel(operation, error),

@@ -242,7 +242,8 @@ impl Engine {
             let text = format!(
                 "an operation{with} did not finish before its deadline (allow more time, or check what the peer is doing)"
             );
-            self.cancel(id, Error::new(ErrorKind::TimedOut, text));
+            let address = self.peers.live(peer).map(|peer| peer.info.address);
+            self.cancel(id, Error::new(ErrorKind::TimedOut, text).with_peer(address));
             let (Some(operation), Some(live)) =
                 (self.operations.pending(id), self.peers.live(peer))
             else {

@@ -41,7 +41,8 @@ pub(crate) struct Memory {
 }
 
 pub(crate) enum Storage {
-    Shared(Window, Fd),
+    /// The descriptor is there for as long as more peers may map it.
+    Shared(Window, Mutex<Option<Fd>>),
     Private(Window),
     Foreign(Lent),
 }
@@ -62,7 +63,16 @@ impl Storage {
     pub(crate) fn allocate(len: usize, is_shared: bool, pages: Pages) -> Result<Self> {
         let with_status = len.saturating_add(2 * STATUS - 1) / STATUS * STATUS;
         match is_shared.then(|| Mapping::shared("farside-region", with_status, pages)) {
-            Some(Ok((mapping, fd))) => return Ok(Self::Shared(Window::new(mapping), fd)),
+            Some(Ok((mapping, fd))) => {
+                return Ok(Self::Shared(Window::new(mapping), Some(fd).into()));
+            }
+            Some(Err(error))
+                if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) =>
+            {
+                return Err(error.context(
+                    "each region that peers can map takes a descriptor, while ranges of one region and revocable regions take none",
+                ));
+            }
             Some(Err(error))
                 if matches!(error.kind(), ErrorKind::LimitExceeded | ErrorKind::InvalidInput) =>
             {
@@ -162,8 +172,17 @@ impl Memory {
         }
     }
 
-    pub(super) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        if let Storage::Shared(_, fd) = &*self.bytes.storage { Some(fd.as_fd()) } else { None }
+    /// False if there is no descriptor, or `send` fails.
+    pub(super) fn pass_descriptor(&self, send: impl FnOnce(BorrowedFd<'_>) -> bool) -> bool {
+        let Storage::Shared(_, fd) = &*self.bytes.storage else { return false };
+        lock(fd).as_ref().is_some_and(|fd| send(fd.as_fd()))
+    }
+
+    /// Mappings stay, and peers that come later are served.
+    pub(crate) fn close_descriptor(&self) {
+        if let Storage::Shared(_, fd) = &*self.bytes.storage {
+            lock(fd).take();
+        }
     }
 
     fn status(&self) -> SpanMut<'_> {

@@ -196,7 +196,7 @@ impl Grant {
             state.mark = self.memory.mark(self.serial);
         }
         if let Some(mark) = state.mark
-            && self.memory.descriptor().is_some_and(send)
+            && self.memory.pass_descriptor(send)
         {
             terms.flags |= Terms::MAPPED;
             (terms.address, terms.status, terms.serial) =

@@ -22,7 +22,8 @@ use crate::memory::access::Access;
 use crate::request::outcome;
 use crate::worker::{Handle, Local, Mode};
 
-/// An unpacked key: a range of a peer's region, with the endpoint that reaches it. Dropping it releases the key.
+/// An unpacked key: a range of a peer's region, with the endpoint that reaches it.
+/// Clones share it, and dropping the last releases the key.
 ///
 /// Offsets count bytes from the start of the granted range. A mistake in bounds, alignment or rights
 /// is caught before anything is sent, and leaves the endpoint as it was.
@@ -30,7 +31,11 @@ pub struct RemoteRegion<M: Mode = Local> {
     key: Arc<UnpackedKey>,
     info: Arc<Info>,
     endpoint: Endpoint<M>,
+    _release: Arc<Release<M>>,
 }
+
+/// Gives the key up when it is dropped.
+struct Release<M: Mode>(Arc<UnpackedKey>, Endpoint<M>);
 
 /// One piece of a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +51,7 @@ pub struct Piece {
 outcome!(RemoteRegion<M>, |completion, worker| match completion.into_output() {
     Output::UnpackedKey(key) => {
         Endpoint::<M>::find(worker, key.peer).map(|endpoint| RemoteRegion {
+            _release: Arc::new(Release(key.clone(), endpoint.clone())),
             key,
             info: endpoint.0.info.clone(),
             endpoint,
@@ -110,9 +116,16 @@ fn count(counter: &AtomicU64, amount: usize) {
     counter.store(counter.load(Relaxed).wrapping_add(amount as u64), Relaxed);
 }
 
-impl<M: Mode> Drop for RemoteRegion<M> {
+impl<M: Mode> Clone for RemoteRegion<M> {
+    fn clone(&self) -> Self {
+        let (key, info, endpoint) = (self.key.clone(), self.info.clone(), self.endpoint.clone());
+        Self { key, info, endpoint, _release: self._release.clone() }
+    }
+}
+
+impl<M: Mode> Drop for Release<M> {
     fn drop(&mut self) {
-        _ = self.worker().enter().map(|mut engine| engine.release_key(&self.key));
+        _ = self.1.0.worker.enter().map(|mut engine| engine.release_key(&self.0));
     }
 }
 

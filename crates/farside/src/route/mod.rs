@@ -223,5 +223,5 @@ pub(crate) fn from_verbs(error: verbs::Error) -> Error {
         verbs::ErrorKind::Forked => ErrorKind::Forked,
         _ => ErrorKind::System,
     };
-    Error::new(kind, error.to_string())
+    Error::new(kind, error.to_string()).with_os_error(error.errno())
 }

@@ -57,7 +57,7 @@ fn publish<T>(
 }
 
 pub(super) fn could_not_join(rank: usize, error: &Error) -> Error {
-    error.context(format_args!("rank {rank} could not join"))
+    error.context(format_args!("rank {rank} could not join")).with_rank(rank)
 }
 
 /// A rank's worker, and where the job's other ranks call it.
@@ -169,6 +169,8 @@ fn form(member: Member, hosts: &Topology, exchange: &mut dyn Exchange) -> Result
         &offered.as_ref().map(|(_, region)| region.key().to_bytes()).unwrap_or_default(),
     )?;
 
+    let region = offered.as_ref().map(|(_, region)| region.clone());
+
     let mut given_up = None;
     let wait = |dialling: Request<(), Shared>| {
         while !dialling.done_within(FORMING_CHECK) {
@@ -186,6 +188,7 @@ fn form(member: Member, hosts: &Topology, exchange: &mut dyn Exchange) -> Result
             _ => Ok(offered.map(|(memory, _)| memory)),
         });
     let (memory, mapped) = publish(exchange, memory, |memory| vec![memory.is_some().into()])?;
+    region.inspect(|region| region.memory.close_descriptor());
     let shares = |other: usize| if other == rank { memory.is_some() } else { mapped[other] == [1] };
     let labels =
         (0..hosts.size()).map(|other| (hosts.places[other].0, (!shares(other)).then_some(other)));

@@ -56,9 +56,10 @@ impl Group for Member {
             stall.probes += u32::from(connections.probe(status, rank));
             if stall.probes >= 4 && stall.probes.is_power_of_two() {
                 let (me, number, seconds) = (status.rank, call + 1, waited.as_secs());
+                let name = status.log.name_of(call);
                 contain_panic(|| {
                     tracing::info!(
-                        "rank {me} has waited {seconds} s for rank {rank} in call {number}"
+                        "rank {me} has waited {seconds} s for rank {rank} in call {number} ({name})"
                     )
                 });
             }

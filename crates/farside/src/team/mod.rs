@@ -179,7 +179,8 @@ impl Team {
     pub fn endpoint(&self, rank: usize) -> Result<Endpoint<Shared>> {
         self.0.creator.check()?;
         check_rank(rank, self.size())?;
-        self.member().connections.endpoint(self.member().status.members[rank])
+        let Member { status, connections } = self.member();
+        connections.endpoint(status.members[rank]).map_err(|error| error.with_rank(rank))
     }
 
     /// Makes a team of the ranks that give the same `color`, ordered by `key` and then by their ranks
@@ -234,12 +235,29 @@ impl Team {
 
     /// Fails the team on all ranks: calls that wait end with [`ErrorKind::Cancelled`] and `reason`,
     /// and so do later ones. Any thread may call it at any time.
+    ///
+    /// If a call of this rank is waiting, the error names it and the rank that it waits for. So an
+    /// abort after [`Pending::wait_timeout`] says who was late.
     pub fn abort(&self, reason: &str) {
         if self.0.creator.is_here() {
-            let text =
-                format!("rank {} aborted the team: {}", self.rank(), printable(reason.as_bytes()));
-            self.member().fail(0, Error::new(ErrorKind::Cancelled, text));
+            let (me, reason) = (self.rank(), printable(reason.as_bytes()));
+            let mut text = format!("rank {me} aborted the team: {reason}");
+            if let Some((call, name, rank)) = self.member().status.log.waiting() {
+                text += &format!(" (in call {}, its {name} was waiting for rank {rank})", call + 1);
+            }
+            self.member().fail(0, Error::new(ErrorKind::Cancelled, text).with_rank(me));
         }
+    }
+
+    /// Has a thread that waits for one of this team's collectives call `hook` about every 100 us,
+    /// with no lock held. It serves another library that needs polling meanwhile, such as an MPI.
+    ///
+    /// A team takes one hook, which its sub-teams do not inherit. The hook must make no collective
+    /// call. If it panics, the team fails.
+    pub fn while_waiting(&self, hook: impl Fn() + Send + Sync + 'static) -> Result<()> {
+        self.queue().hook.set(Box::new(hook)).map_err(|_| {
+            Error::new(ErrorKind::InvalidInput, "the team has a hook already (have one call both)")
+        })
     }
 
     /// The error that the next call would end with, if it is known already.

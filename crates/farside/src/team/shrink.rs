@@ -77,7 +77,9 @@ fn offer(member: &Member, others: &[usize]) -> Result<SharedMemory> {
     let answers: Vec<Result<_>> = others.iter().map(tell).collect();
     let answers: Vec<Result<_>> = answers.into_iter().map(|answer| Ok(answer?.wait()?)).collect();
     answers.into_iter().try_for_each(|answer| answer.map(drop))?;
-    Ok(made?.0)
+    let (memory, region) = made?;
+    region.memory.close_descriptor();
+    Ok(memory)
 }
 
 fn attach(member: &Member, neighbours: &[usize]) -> Result<SharedMemory> {

@@ -131,7 +131,9 @@ impl Status {
             Some(Some(failure)) => failure.error,
             Some(None) => self.unsent(rank, call),
             None if cause.kind() == ErrorKind::PeerLost => self.lost(rank, cause),
-            None => cause.context(format_args!("call {} needs rank {rank}", call + 1)),
+            None => {
+                cause.context(format_args!("call {} needs rank {rank}", call + 1)).with_rank(rank)
+            }
         }
     }
 
@@ -141,7 +143,7 @@ impl Status {
             member if member == rank => format!("rank {rank} is lost: {cause}"),
             member => format!("rank {rank} is lost, which is rank {member} of the job: {cause}"),
         };
-        Error::new(ErrorKind::PeerLost, text)
+        cause.with_text(text).with_kind(ErrorKind::PeerLost).with_rank(rank)
     }
 
     /// Takes the failure unless one as strict is known, and says whether it did.
@@ -176,7 +178,7 @@ pub(super) fn left(rank: usize, finished: u64) -> Failure {
         "rank {rank} left the team before finishing call {} (every rank must make the same calls, and wait for them before it drops the team)",
         finished.saturating_add(1)
     );
-    Failure { from_call: finished, error: Error::new(ErrorKind::Closed, text) }
+    Failure { from_call: finished, error: Error::new(ErrorKind::Closed, text).with_rank(rank) }
 }
 
 /// The failure of a team that a rank left so long ago that it remembers nothing of it.

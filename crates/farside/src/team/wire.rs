@@ -50,7 +50,11 @@ impl Writer {
     pub fn error(self, error: &Error) -> Self {
         let kind = KINDS.iter().position(|kind| *kind == error.kind()).unwrap_or(0);
         let text = error.to_string();
-        self.number(kind as u64).bytes(&text.as_bytes()[..text.len().min(2048)])
+        // 0 stands for none.
+        let rank = error.rank().map_or(0, |rank| rank as u64 + 1);
+        let writer =
+            self.number(kind as u64).number(rank).number(error.raw_os_error().unwrap_or(0) as u64);
+        writer.bytes(&text.as_bytes()[..text.len().min(2048)])
     }
 }
 
@@ -84,7 +88,9 @@ impl<'a> Reader<'a> {
     }
 
     pub fn error(&mut self) -> Option<Error> {
-        Some(Error::new(*KINDS.get(self.index()?)?, printable(self.bytes()?)))
+        let (kind, rank) = (*KINDS.get(self.index()?)?, self.index()?.checked_sub(1));
+        let os_error = Some(self.number()? as i32).filter(|number| *number != 0);
+        Some(Error::new(kind, printable(self.bytes()?)).with_rank(rank).with_os_error(os_error))
     }
 }
 

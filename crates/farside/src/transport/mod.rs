@@ -43,6 +43,7 @@ fn broken(cause: std::io::Error) -> Error {
             format!("the connection broke: {cause} (check the network, and connect again)"),
         ),
     }
+    .with_os_error(cause.raw_os_error())
 }
 
 /// Passes over the errors that only mean "not now".

@@ -252,3 +252,25 @@ fn a_wait_that_times_out_cancels_nothing_and_an_idle_waiter_sleeps() {
         ranks.finish();
     }
 }
+
+#[test]
+fn a_waiting_call_polls_the_hook_that_another_rank_depends_on() {
+    let job = team_job(|team| {
+        let other = team.endpoint(1 - team.rank()).unwrap();
+        if team.rank() == 0 {
+            let calls = std::sync::atomic::AtomicUsize::new(0);
+            let hook = move || {
+                if calls.fetch_add(1, std::sync::atomic::Ordering::Relaxed) == 20 {
+                    other.send(0, "go").unwrap();
+                }
+            };
+            team.while_waiting(hook).unwrap();
+            team.while_waiting(|| {}).unwrap_err();
+        } else {
+            other.recv(0, &mut [0u8; 2]).unwrap();
+        }
+        team.barrier().unwrap();
+    });
+    job.on(Layout::Shm).run(2);
+    job.on(Layout::Tcp).run(2);
+}

@@ -14,6 +14,8 @@ pub fn reduce_until_failure(team: Team) {
     loop {
         if let Err(error) = team.allreduce(&mut data, Op::Max) {
             report(format_args!("{error:?}"));
+            let named = error.rank().map(|rank| format!("rank {rank} "));
+            assert!(error.to_string().starts_with(&named.unwrap()));
             assert_eq!(team.barrier().unwrap_err().to_string(), error.to_string());
             return;
         }
@@ -192,4 +194,26 @@ fn a_forked_child_gets_an_error_and_harms_nothing() {
         crate::reference::check_all(&team, 2, 0..1);
     });
     job.run(2);
+}
+
+#[test]
+fn an_abort_after_a_timeout_names_the_call_and_the_late_rank() {
+    let job = team_job(|team| {
+        team.endpoint(1 - team.rank()).unwrap();
+        team.barrier().unwrap();
+        team.send_recv(0, 1 - team.rank(), "", 1 - team.rank(), &mut [0u8; 0]).unwrap();
+        if team.rank() == 0 {
+            let pending = team.start_in_place(&Collective::allreduce(Op::Sum), vec![1u8]);
+            assert!(!pending.wait_timeout(Duration::from_millis(50)));
+            team.abort("too late");
+        }
+        while team.check().is_ok() {
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        let error = team.check().unwrap_err();
+        let words = "too late (in call 2, its allreduce was waiting for rank 1)";
+        assert!(error.to_string().ends_with(words) && error.rank() == Some(0), "{error}");
+    });
+    job.on(Layout::Shm).run(2);
+    job.on(Layout::Tcp).run(2);
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use farside::{Collective, Context, Op, Team};
+use farside::{Access, Collective, Context, ErrorKind, Op, Team};
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 
 use crate::job::{Layout, free_address, job, report, team_job};
@@ -27,7 +27,7 @@ fn all_name_a_rank_that_runs_out_of_descriptors_and_the_cause() {
         let _taken = spare.map(|spare| leave_descriptors(spare.parse().unwrap()));
         match Team::from_env_in(&context) {
             Ok(_) => report("joined"),
-            Err(error) => report(format_args!("{error:?}")),
+            Err(error) => report(format_args!("{error:?}, {:?}", error.rank())),
         }
     });
     // With more and more to spare, it runs out in the meeting, making its worker, and taking calls.
@@ -39,6 +39,7 @@ fn all_name_a_rank_that_runs_out_of_descriptors_and_the_cause() {
             let is_named = |error: &String| {
                 error.contains(&format!("rank {rank} could not join"))
                     && error.contains("ulimit -n")
+                    && error.ends_with(&format!("Some({rank})"))
             };
             let has_joined = spare > 4 && reports == ["joined"; 6];
             assert!(
@@ -184,4 +185,31 @@ fn a_log_subscriber_that_calls_the_team_does_not_deadlock() {
         }
     });
     job.on(Layout::Tcp).run(2);
+}
+
+#[test]
+fn more_sub_teams_than_descriptors_work_and_regions_say_what_each_takes() {
+    let job = team_job(|team| {
+        drop(leave_descriptors(0));
+        let parts = Vec::from_iter((0..300).map(|_| team.split(0, 0).unwrap()));
+        for part in &parts {
+            let mut sums = [1u32; 100];
+            part.allreduce(&mut sums, Op::Sum).unwrap();
+            assert_eq!(sums, [3; 100]);
+        }
+        let mut regions = Vec::new();
+        let error = loop {
+            match team.context().region(8, Access::ALL) {
+                Ok(region) => regions.push(region),
+                Err(error) => break error,
+            }
+        };
+        assert!(regions.len() > 90, "the sub-teams left room for {} regions", regions.len());
+        assert_eq!((error.kind(), error.raw_os_error()), (ErrorKind::LimitExceeded, Some(24)));
+        assert!(
+            ["takes a descriptor", "ulimit -n"].iter().all(|it| error.to_string().contains(it))
+        );
+        team.context().region_builder(Access::ALL).revocable(true).build(8).unwrap();
+    });
+    job.on(Layout::Shm).run(3);
 }

@@ -11,6 +11,7 @@ use crate::support::{Side, Test, assert_error, assert_same, pattern};
 
 on_every_transport!(
     a_grant_reaches_only_its_range,
+    a_key_holds_until_the_last_clone_of_its_remote_region_is_dropped,
     many_keys_are_unpacked_and_released_at_once,
     a_stale_or_foreign_key_cannot_be_unpacked,
     a_revoked_key_stops_working_and_others_go_on,
@@ -202,4 +203,23 @@ fn no_byte_changes_after_a_revocation(transport: Transport) {
 
 fn no_byte_changes_after_an_abort(transport: Transport) {
     cut_off(transport, |owner, _| owner.endpoint.abort(), &[ErrorKind::PeerLost]);
+}
+
+fn a_key_holds_until_the_last_clone_of_its_remote_region_is_dropped(transport: Transport) {
+    Test::on(transport).pair(
+        |owner| {
+            let regions = owner.offer_each(8);
+            owner.sync();
+            assert_eq!(regions.map(|region| region.load(0).unwrap()), [7, 7]);
+        },
+        |user| {
+            for first in user.unpack_each() {
+                let second = first.clone();
+                drop(first);
+                second.put(0, &[7u64]).unwrap();
+                second.flush().unwrap();
+            }
+            user.sync();
+        },
+    );
 }

@@ -238,6 +238,7 @@ impl Executor {
                 (rank, Blocked::News)
             }
         };
+        site.log.note_wait(call.number, rank);
         if stall.reviewed.elapsed() >= NAP {
             stall.reviewed = Instant::now();
             site.group.review(stall, call.number, rank)?;

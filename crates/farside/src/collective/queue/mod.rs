@@ -9,9 +9,9 @@ mod background;
 mod wait;
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, OnceLock};
 
 use super::algorithm::compile;
 use super::call::{Buffers, Recipe};
@@ -54,7 +54,7 @@ impl Site {
     #[cold]
     pub(super) fn panicked(&self) -> Error {
         let text = format!(
-            "an operator, handler or waker panicked on rank {} (see its output)",
+            "an operator, handler, hook or waker panicked on rank {} (see its output)",
             self.rank
         );
         Error::new(ErrorKind::Cancelled, text)
@@ -64,6 +64,8 @@ impl Site {
 /// It lives until it is [closed](Self::close).
 pub(crate) struct Queue {
     pub site: Site,
+    /// What a user's thread calls between naps.
+    pub hook: OnceLock<Box<dyn Fn() + Send + Sync>>,
     /// A bit for each kind of call that may take the short cut.
     direct_kinds: u16,
     state: BiasedLock<State>,
@@ -114,6 +116,7 @@ impl Queue {
         let queue = Arc::new(Self {
             direct_kinds: Kind::ALL.into_iter().filter(is_free).map(|kind| 1 << kind as u16).sum(),
             state: BiasedLock::new(State { digest: id, calls, executor, schedules }, true),
+            hook: OnceLock::new(),
             oldest: AtomicU64::new(EMPTY),
             moves: AtomicU64::new(0),
             waiters: AtomicUsize::new(0),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::Queue;
 use crate::collective::executor::{Blocked, Turn};
-use crate::collective::tuning::NAP;
+use crate::collective::tuning::{HOOKED_NAP, NAP};
 use crate::error::{Result, caught};
 use crate::worker::Shared;
 use crate::worker::wait::{Pace, poll_until, watch_until};
@@ -48,10 +48,16 @@ impl Queue {
             } else if seen.replace(moves) != Some(moves) {
                 pace = Pace::until(None);
             }
-            let review = Instant::now() + NAP;
+            let hook = self.hook.get();
+            let review = Instant::now() + if hook.is_some() { HOOKED_NAP } else { NAP };
             pace.postpone(deadline.map_or(review, |deadline| deadline.min(review)));
             // Handlers and callbacks run while a thread waits on the worker.
-            match caught(|| self.wait_while(blocked, moves, &mut pace)) {
+            let wait = || {
+                let has_moved = self.wait_while(blocked, moves, &mut pace);
+                hook.filter(|_| !has_moved).inspect(|hook| hook());
+                has_moved
+            };
+            match caught(wait) {
                 Some(true) => pace = Pace::until(None),
                 Some(false) if is_late() => break,
                 Some(false) => {}

@@ -122,7 +122,8 @@ impl Peer {
                 Some(
                     refusal
                         .to_error(0, &bytes.to_vec())
-                        .context(format_args!("cannot {attempt} of {}", self.info)),
+                        .context(format_args!("cannot {attempt} of {}", self.info))
+                        .with_peer(self.info.address),
                 )
             }
             (None, Expected::Bytes { left: 0, .. }) => None,

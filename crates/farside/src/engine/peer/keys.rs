@@ -171,6 +171,7 @@ impl Peer {
         Refusal::Stale
             .to_error(0, &[])
             .context(format_args!("cannot use the region of {}", self.info))
+            .with_peer(self.info.address)
     }
 
     /// Lets go of a key whose last handle has gone.
@@ -200,7 +201,8 @@ impl Peer {
         let refusal = Refusal::from_code(header.flags()).unwrap_or(Refusal::Failed);
         let error = refusal
             .to_error(header.a, &text.to_vec())
-            .context(format_args!("{} refused an operation", self.info));
+            .context(format_args!("{} refused an operation", self.info))
+            .with_peer(self.info.address);
         let key = self
             .keys
             .by_handle

@@ -224,6 +224,6 @@ impl Peer {
             "the rail to {} failed during an adapter's atomic, which ran once or not at all (read the word to find out, or leave the region's atomics to the CPU, whose atomics survive this)",
             self.info
         );
-        Error::new(ErrorKind::Unreachable, text)
+        Error::new(ErrorKind::Unreachable, text).with_peer(self.info.address)
     }
 }

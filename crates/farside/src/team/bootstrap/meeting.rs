@@ -225,7 +225,7 @@ fn read_frame(rank: usize, mut socket: &Socket) -> Result<Result<Vec<u8>>> {
     };
     let frame = read().map_err(|_| {
         let text = format!("rank {rank} went away while the team was forming (see its output)");
-        Error::new(ErrorKind::PeerLost, text)
+        Error::new(ErrorKind::PeerLost, text).with_rank(rank)
     })?;
     Ok(Reader(&frame).outcome().ok_or_else(|| malformed(rank))?.map(<[u8]>::to_vec))
 }

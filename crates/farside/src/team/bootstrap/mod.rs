@@ -74,8 +74,9 @@ impl Bootstrap {
             if let Some((parent, dial)) = &mut dialling
                 && let Some(outcome) = dial.advance(&port.worker, Waker::noop())
             {
-                let unreached =
-                    |error: Error| error.context(format_args!("cannot reach rank {parent}"));
+                let unreached = |error: Error| {
+                    error.context(format_args!("cannot reach rank {parent}")).with_rank(*parent)
+                };
                 self.add(*parent, outcome.map_err(unreached)?);
                 dialling = None;
             }
@@ -163,5 +164,5 @@ impl Exchange for Bootstrap {
 
 fn silent(rank: usize) -> Error {
     let text = format!("rank {rank} fell silent while the team was forming (see its output)");
-    Error::new(ErrorKind::TimedOut, text)
+    Error::new(ErrorKind::TimedOut, text).with_rank(rank)
 }

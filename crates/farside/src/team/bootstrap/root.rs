@@ -145,6 +145,7 @@ impl Arrivals {
     fn absent(&self, timeout: Duration) -> Error {
         const LISTED: usize = 16;
         let missing = (1..).zip(&self.has_come).filter(|(_, has_come)| !**has_come);
+        let first = missing.clone().next().map(|(rank, _)| rank);
         let listed: Vec<_> =
             missing.take(LISTED).map(|(rank, _): (usize, _)| format!("rank {rank}")).collect();
         let mut text = listed.join(", ");
@@ -157,7 +158,7 @@ impl Arrivals {
         if let Some(error) = &self.turned_away {
             text += &format!("; the last caller was turned away: {error}");
         }
-        Error::new(ErrorKind::TimedOut, text)
+        Error::new(ErrorKind::TimedOut, text).with_rank(first)
     }
 }
 

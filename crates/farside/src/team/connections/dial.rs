@@ -98,6 +98,6 @@ impl Dial {
             return Error::new(ErrorKind::Unreachable, text);
         };
         let texts: Vec<_> = self.failures.iter().map(Error::to_string).collect();
-        Error::new(first.kind(), texts.join("; "))
+        first.with_text(texts.join("; "))
     }
 }

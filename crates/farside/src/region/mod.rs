@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code, reason = "promises that a region's bytes do not move")]
 
+pub(crate) mod read_only;
+
 use std::fmt;
 use std::ops::RangeBounds;
 use std::ptr::NonNull;
