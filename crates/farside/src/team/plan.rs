@@ -128,6 +128,14 @@ impl<B: Send + 'static> Plan<B> {
         self.call.wait()
     }
 
+    /// As [`Self::wait`], for a future: if the last start has not ended, the task is woken when it does.
+    pub fn poll_wait(&mut self, context: &mut task::Context<'_>) -> Poll<Result<()>> {
+        if !self.is_done() && self.call.wake_when_ended(context.waker()) {
+            return Poll::Pending;
+        }
+        Poll::Ready(self.wait())
+    }
+
     /// The buffers, to read or refill. Waits first if the plan is running.
     pub fn buffers(&mut self) -> &mut B {
         self.call.buffers().as_mut().expect("a plan has its buffers")
@@ -178,10 +186,7 @@ impl<B: Send + Unpin + 'static> Future for Pending<B> {
     type Output = Result<B, Failed<B>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        if !self.is_done() && self.0.call.wake_when_ended(context.waker()) {
-            return Poll::Pending;
-        }
-        Poll::Ready(self.finish())
+        self.0.poll_wait(context).map(|_| self.finish())
     }
 }
 

@@ -31,6 +31,22 @@ fn four_ranks_on_two_hosts_mix_shm_and_verbs() {
     start(&team_job(|team| check_two_hosts(&team, Transport::Verbs)), 4, 7000).finish();
 }
 
+/// `FARSIDE_TEST_RUNS=100` makes it thorough.
+#[test]
+#[ignore = "needs the lab's two hosts"]
+fn no_rank_is_taken_for_lost_in_jobs_that_end_right_after_a_call() {
+    let job = team_job(|team| {
+        let mut data = vec![team.rank() as u32; 17_011];
+        team.allreduce(&mut data, Op::Sum).unwrap();
+        // All pairs connect, and the first to finish exit while their blocks are still under way.
+        let mut blocks = data[..4 * 2000].to_vec();
+        team.run_in_place(&Collective::alltoall(), &mut blocks).unwrap();
+        assert!(blocks.iter().all(|sum| *sum == 6));
+    });
+    let runs = std::env::var("FARSIDE_TEST_RUNS").map_or(2, |runs| runs.parse().unwrap());
+    (0..runs).for_each(|run| drop(start(&job, 4, 7100 + run).finish()));
+}
+
 #[test]
 #[ignore = "needs the lab's two hosts"]
 fn every_collective_is_right_over_verbs_alone() {
