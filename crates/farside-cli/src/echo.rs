@@ -29,8 +29,8 @@ pub fn serve(context: &Context, client: &Endpoint) -> Result {
 }
 
 /// Moves random bytes by put, get and message, and adds to a word. Fails if any comes back wrong.
-pub fn check(server: &Endpoint, patience: Duration) -> Result {
-    let key = server.start_recv(KEY, vec![0u8; 1024]).timeout(patience);
+pub fn check(server: &Endpoint, timeout: Duration) -> Result {
+    let key = server.start_recv(KEY, vec![0u8; 1024]).timeout(timeout);
     let key = key.wait().map_err(|failed| match failed.error.kind() {
         ErrorKind::TimedOut => Failure::Failed(format!(
             "{} accepted, but does not answer pings (start \"farside ping --listen\" there)",

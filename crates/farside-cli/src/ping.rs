@@ -42,10 +42,10 @@ pub fn run(args: &Args) -> Result {
     if args.listen {
         return listen(&context, args);
     }
-    let patience = farside::parse_duration(context.config().get("connect_timeout")?.value())?;
+    let timeout = farside::parse_duration(context.config().get("connect_timeout")?.value())?;
     let server = context.worker()?.connect_with(&args.address, echo::GREETING);
     let server = server.map_err(|error| explain(error, args))?;
-    echo::check(&server, patience)?;
+    echo::check(&server, timeout)?;
     let round_trip = echo::round_trip(&server, args.count)?;
     let rails = server.rails();
     server.close()?;

@@ -9,7 +9,7 @@ use super::{Report, Status};
 use crate::echo;
 use crate::failure::{Failure, Result};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A transport that fails is a warning, unless it is required or no other works.
 pub(super) fn check(
@@ -67,7 +67,7 @@ fn transfer(config: &Config, transport: Transport, device: &str) -> Result<Strin
     let connecting = worker.start_connect(listener.local_addr(), &[]);
     let caller = listener.start_incoming();
     while !caller.is_done() && !connecting.is_done() {
-        worker.wait(PATIENCE)?;
+        worker.wait(TIMEOUT)?;
     }
     if !caller.is_done() {
         let error = connecting.wait().expect_err("nobody has accepted it");
@@ -82,7 +82,7 @@ fn transfer(config: &Config, transport: Transport, device: &str) -> Result<Strin
     thread::scope(|scope| {
         scope.spawn(|| echo::serve(&context, &context.worker()?.accept(caller)?));
         let server = connecting.wait()?;
-        let outcome = echo::check(&server, PATIENCE);
+        let outcome = echo::check(&server, TIMEOUT);
         server.abort();
         let through = server.paths().iter().map(|path| format!(" through {path}"));
         outcome.map(|()| format!("moved checked data{}", String::from_iter(through)))

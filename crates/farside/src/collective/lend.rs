@@ -44,7 +44,7 @@ pub(super) fn borrowed(
     let mut state = held.map_or_else(|| queue.lock(), Ok)?;
     let compiled = queue.compile(&mut state, &recipe, queue.shape(&recipe, &buffers)?);
     // SAFETY: a call that is queued is waited for below, with no way out before its end.
-    let (buffers, looks) = (unsafe { extend(buffers) }, queue.site.worker.0.quick_looks());
+    let (buffers, looks) = (unsafe { extend(buffers) }, queue.comm.worker.0.quick_looks());
     let Some(queued) = queue.submit(state, &recipe, compiled, buffers, looks)? else {
         return Ok(());
     };
@@ -59,7 +59,7 @@ pub(super) fn borrowed(
 
 /// For a call that has ended. The outer error says that the engine cannot be entered.
 fn take_outcome(queue: &Queue, queued: Queued) -> Result<Result<()>> {
-    let outcome = queue.site.worker.0.enter()?.take(queued.operation);
+    let outcome = queue.comm.worker.0.enter()?.take(queued.operation);
     Ok(outcome.expect("a call's operation ends with it").map(drop))
 }
 
@@ -132,7 +132,7 @@ impl<B: Send + 'static> OwnedCall<B> {
         let compiled =
             self.compiled.insert(known.unwrap_or_else(|| queue.compile(&mut state, recipe, shape)));
         if starts {
-            let issued = queue.site.log.issued();
+            let issued = queue.comm.log.issued();
             // SAFETY: see `spans` and `queued`. Dropping gives the buffers to the operation.
             let submitted =
                 queue.submit(state, recipe, compiled.clone(), unsafe { extend(buffers) }, 1);
@@ -140,7 +140,7 @@ impl<B: Send + 'static> OwnedCall<B> {
             self.outcome = submitted.map(drop);
             if self.queued.is_some() {
                 queue.leave_to_service();
-            } else if queue.site.log.issued() == issued {
+            } else if queue.comm.log.issued() == issued {
                 return self.outcome.clone();
             }
         }
@@ -167,7 +167,7 @@ impl<B: Send + 'static> OwnedCall<B> {
     /// Has `waker` woken when the last start ends. False if it has.
     pub fn wake_when_ended(&self, waker: &Waker) -> bool {
         let (Some(queued), waker) = (self.queued, waker.clone()) else { return false };
-        let Ok(mut engine) = self.queue.site.worker.0.enter() else { return false };
+        let Ok(mut engine) = self.queue.comm.worker.0.enter() else { return false };
         if engine.is_done(queued.operation) {
             return false;
         }
@@ -210,7 +210,7 @@ impl<B: Send + 'static> Drop for OwnedCall<B> {
     fn drop(&mut self) {
         let Some(queued) = self.queued else { return };
         let buffers = self.buffers.take();
-        match self.queue.site.worker.0.enter() {
+        match self.queue.comm.worker.0.enter() {
             Ok(mut engine) => engine.detach(queued.operation, Some(smallbox!(buffers))),
             Err(_) => std::mem::forget(buffers),
         }

@@ -49,7 +49,7 @@ pub(super) fn reduces_flat(members: usize, len: usize) -> bool {
 // Leaders.
 
 /// Up to this mean block, gather, scatter, reduce-scatter and alltoall go through leaders.
-pub(super) const RELAYED_BLOCK: usize = 4 * KIB;
+pub(super) const LEADER_BLOCK: usize = 4 * KIB;
 /// The most bytes that a leader sorts by host.
 pub(super) const MOST_STAGED: usize = 4 * MIB;
 /// The most blocks that it sorts in an alltoall, where each is a step.
@@ -91,11 +91,11 @@ pub(super) const KEPT_SCRATCH: usize = 16 * MIB;
 // Waiting.
 
 /// The longest sleep, after which a waiter looks for a reason to give up.
-pub(super) const NAP: Duration = Duration::from_millis(50);
+pub(super) const LONGEST_SLEEP: Duration = Duration::from_millis(50);
 /// The same in a team with a hook.
-pub(super) const HOOKED_NAP: Duration = Duration::from_micros(100);
+pub(super) const HOOKED_SLEEP: Duration = Duration::from_micros(100);
 /// The first sleep on a slot, which bounds the cost of a wake-up that crossed with falling asleep.
-pub(super) const FIRST_NAP: Duration = Duration::from_micros(200);
+pub(super) const FIRST_SLEEP: Duration = Duration::from_micros(200);
 /// How soon the service thread takes over a call that nobody is waiting for.
 pub(super) const TAKEOVER: Duration = Duration::from_micros(500);
 /// Its longest turn with one team.
@@ -121,7 +121,7 @@ pub(crate) const FINGERPRINT: [usize; 17] = [
     ROUNDS_AHEAD,
     FRAGMENT,
     FLAT_REDUCTION,
-    RELAYED_BLOCK,
+    LEADER_BLOCK,
     MOST_STAGED,
     MOST_REGROUPED,
     SMALL_REDUCTION,

@@ -44,14 +44,14 @@ pub(crate) enum Storage {
     /// The descriptor is there for as long as more peers may map it.
     Shared(Window, Mutex<Option<Fd>>),
     Private(Window),
-    Foreign(Lent),
+    Foreign(Exposed),
 }
 
 /// Foreign memory, which its region holds too. Whoever else lets go last may be inside an engine,
 /// where an owner's destructor that takes a lock or uses the worker would never return.
-pub(crate) struct Lent(pub(crate) Option<Arc<Foreign>>);
+pub(crate) struct Exposed(pub(crate) Option<Arc<Foreign>>);
 
-impl Drop for Lent {
+impl Drop for Exposed {
     fn drop(&mut self) {
         if let Some(last) = self.0.take().and_then(Arc::into_inner) {
             _ = crate::sys::thread::spawn("farside-release", || drop(last));
@@ -89,7 +89,9 @@ impl Storage {
     fn span(&self) -> SpanMut<'_> {
         match self {
             Self::Shared(window, _) | Self::Private(window) => window.span(),
-            Self::Foreign(Lent(foreign)) => foreign.as_deref().map_or(Span::EMPTY, Foreign::bytes),
+            Self::Foreign(Exposed(foreign)) => {
+                foreign.as_deref().map_or(Span::EMPTY, Foreign::bytes)
+            }
         }
     }
 }

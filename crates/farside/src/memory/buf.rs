@@ -42,14 +42,14 @@ type Block = Registered<dyn Send + Sync>;
 
 /// Buffers in size classes, cut from blocks that are mapped on demand.
 pub(crate) struct Pool {
-    shelves: Mutex<Shelves>,
+    lists: Mutex<FreeLists>,
     limit: usize,
     node: Option<u32>,
     creator: Creator,
 }
 
 #[derive(Default)]
-struct Shelves {
+struct FreeLists {
     /// Free pieces, by their size.
     free: HashMap<usize, Vec<Piece>>,
     /// The bytes of all blocks.
@@ -58,8 +58,7 @@ struct Shelves {
 
 impl Pool {
     pub(crate) fn new(limit: usize, node: Option<u32>) -> Arc<Self> {
-        let pool =
-            Arc::new(Self { shelves: Mutex::default(), limit, node, creator: Creator::now() });
+        let pool = Arc::new(Self { lists: Mutex::default(), limit, node, creator: Creator::now() });
         // In a forked child the lock may be held for good.
         if let Some(mut pools) =
             (0..1000).find_map(|_| POOLS.try_lock().inspect_err(|_| std::thread::yield_now()).ok())
@@ -73,21 +72,21 @@ impl Pool {
     pub(crate) fn take(self: &Arc<Self>, len: usize) -> Result<Buf> {
         self.creator.check()?;
         let class = class(len).ok_or_else(|| self.exhausted(len))?;
-        let mut shelves = lock(&self.shelves);
-        let piece = match shelves.free.get_mut(&class).and_then(Vec::pop) {
+        let mut lists = lock(&self.lists);
+        let piece = match lists.free.get_mut(&class).and_then(Vec::pop) {
             Some(piece) => piece,
-            None => self.grow(&mut shelves, class, len)?,
+            None => self.grow(&mut lists, class, len)?,
         };
         Ok(Buf { piece, len, origin: Some((self.clone(), class)) })
     }
 
     #[cold]
-    fn grow(&self, shelves: &mut Shelves, class: usize, len: usize) -> Result<Piece> {
+    fn grow(&self, lists: &mut FreeLists, class: usize, len: usize) -> Result<Piece> {
         let usual = class.saturating_mul(64).clamp(SMALLEST_BLOCK, HUGE_PAGE).max(class);
-        if self.limit - shelves.total < usual {
-            shelves.trim();
+        if self.limit - lists.total < usual {
+            lists.trim();
         }
-        let size = usual.min((self.limit - shelves.total) / class * class);
+        let size = usual.min((self.limit - lists.total) / class * class);
         if size == 0 {
             return Err(self.exhausted(len));
         }
@@ -98,8 +97,8 @@ impl Pool {
         let others = (1..size / class)
             .rev()
             .map(|index| Piece { block: block.clone(), offset: index * class });
-        shelves.free.entry(class).or_default().extend(others);
-        shelves.total += size;
+        lists.free.entry(class).or_default().extend(others);
+        lists.total += size;
         Ok(Piece { block, offset: 0 })
     }
 
@@ -112,7 +111,7 @@ impl Pool {
     }
 }
 
-impl Shelves {
+impl FreeLists {
     /// Gives up the blocks that no buffer is using. True if there was one.
     fn trim(&mut self) -> bool {
         let before = self.total;
@@ -137,7 +136,7 @@ pub(super) fn trim_all() -> bool {
     let pools: Vec<_> = POOLS
         .try_lock()
         .map_or(Vec::new(), |pools| pools.iter().filter_map(Weak::upgrade).collect());
-    pools.iter().filter(|pool| pool.creator.is_here() && lock(&pool.shelves).trim()).count() > 0
+    pools.iter().filter(|pool| pool.creator.is_here() && lock(&pool.lists).trim()).count() > 0
 }
 
 /// Powers of two up to a huge page, and then steps of an eighth.
@@ -208,7 +207,7 @@ unsafe impl Stable for Buf {}
 impl Drop for Buf {
     fn drop(&mut self) {
         if let Some((pool, class)) = self.origin.take().filter(|(pool, _)| pool.creator.is_here()) {
-            lock(&pool.shelves).free.entry(class).or_default().push(self.piece.clone());
+            lock(&pool.lists).free.entry(class).or_default().push(self.piece.clone());
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::route::{Adapter, Route, from_verbs};
 use crate::sys::lock;
 
 /// An adapter that has not answered itself in this time never will.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub(super) struct Executor {
@@ -94,11 +94,11 @@ impl Executor {
         unsafe { pair.post_raw(chain) }.map_err(|failure| from_verbs(failure.into()))?;
         let (mut completion, start) = ([WorkCompletion::default()], Instant::now());
         while completions.poll_raw(&mut completion).map_err(from_verbs)? == 0 {
-            if start.elapsed() > PATIENCE {
+            if start.elapsed() > TIMEOUT {
                 // A late answer must not pass for the next request's.
                 _ = pair.move_to_error();
                 let text = format!(
-                    "{} did not answer its own atomic within {PATIENCE:?} (run \"farside doctor\")",
+                    "{} did not answer its own atomic within {TIMEOUT:?} (run \"farside doctor\")",
                     self.adapter.name
                 );
                 return Err(Error::new(ErrorKind::TimedOut, text));

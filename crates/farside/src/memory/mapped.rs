@@ -38,7 +38,7 @@ impl Mapped {
             0,
             access.contains(Access::WRITE) || access.contains(Access::ATOMIC),
         )?);
-        // SAFETY: the result keeps the window, and lends what it takes from it no longer than itself.
+        // SAFETY: the result keeps the window, and no span that it gives out outlives it.
         let all = unsafe { window.span().extend() };
         let status = terms.status.get() as usize;
         let parts = (

@@ -21,7 +21,7 @@ pub(crate) const WORTH_REGISTERING: usize = 256 << 10;
 const SHORTEST_PART: usize = 4 << 20;
 const MOST_PARTS: usize = 1024;
 /// After a failure, this many slices do without before registering is tried again.
-const RESPITE: u32 = 4096;
+const BACKOFF: u32 = 4096;
 /// A grant's address for adapters differs from the real one by a multiple of this, below 2^60.
 pub(super) const SHIFT_UNIT: u64 = 1 << 30;
 
@@ -32,7 +32,7 @@ pub(crate) struct Registry {
     /// The logarithm of a part's length.
     part_bits: u32,
     first: OnceLock<Box<Entry>>,
-    respite: AtomicU32,
+    backoff: AtomicU32,
     /// Whether an adapter could not be made to let go of the memory.
     is_stuck: AtomicBool,
 }
@@ -74,9 +74,9 @@ impl Registry {
     /// [`Self::release`] says so.
     pub(super) unsafe fn new(bytes: SpanMut<'_>) -> Self {
         let part = bytes.len().div_ceil(MOST_PARTS).max(SHORTEST_PART).next_power_of_two();
-        let (first, respite, is_stuck) = Default::default();
+        let (first, backoff, is_stuck) = Default::default();
         // SAFETY: the caller's promise.
-        Self { bytes: unsafe { bytes.extend() }, part_bits: part.ilog2(), first, respite, is_stuck }
+        Self { bytes: unsafe { bytes.extend() }, part_bits: part.ilog2(), first, backoff, is_stuck }
     }
 
     #[inline(always)]
@@ -113,7 +113,7 @@ impl Registry {
     /// Whether to register another part. Memory that would take most of the limit is not kept registered.
     pub(crate) fn may_grow(&self) -> bool {
         locked_memory_limit().is_none_or(|limit| self.bytes.len() <= limit / 2)
-            && self.respite.try_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err()
+            && self.backoff.try_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_err()
     }
 
     /// Registers the part that `span` starts in. It takes long, and so runs outside any engine.
@@ -126,7 +126,7 @@ impl Registry {
             let access = Access::LOCAL_WRITE | Access::WINDOW_BIND | Access::RELAXED_ORDERING;
             // SAFETY: the bytes outlive the registry, and no peer is given the right to write them.
             let made = unsafe { register(adapter, bytes, bytes.address(), access) };
-            _ = registration.set(made.inspect_err(|_| self.respite.store(RESPITE, Relaxed))?);
+            _ = registration.set(made.inspect_err(|_| self.backoff.store(BACKOFF, Relaxed))?);
         }
         Ok(())
     }

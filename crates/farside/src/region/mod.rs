@@ -14,7 +14,7 @@ use foldhash::HashMap;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::access::{Access, check_word, out_of_range, resolve};
 use crate::memory::atomic::{Atomic, Word};
-use crate::memory::backing::{Lent, Memory, Storage};
+use crate::memory::backing::{Exposed, Memory, Storage};
 use crate::memory::grant::Grant;
 use crate::memory::key::Key;
 use crate::memory::local::sealed::{Read, Stable, Write};
@@ -134,7 +134,7 @@ impl RegionBuilder {
     pub fn expose(self, memory: Foreign) -> Result<Region> {
         self.resources.creator.check()?;
         let len = memory.bytes().len();
-        self.revocable(true).finish(Storage::Foreign(Lent(Some(Arc::new(memory)))), len)
+        self.revocable(true).finish(Storage::Foreign(Exposed(Some(Arc::new(memory)))), len)
     }
 
     fn finish(self, storage: Storage, len: usize) -> Result<Region> {
@@ -157,7 +157,7 @@ impl RegionBuilder {
             devices.is_empty() || devices.iter().any(|name| adapter.name.eq_ignore_ascii_case(name))
         });
         let _foreign =
-            if let Storage::Foreign(Lent(lent)) = &storage { lent.clone() } else { None };
+            if let Storage::Foreign(Exposed(exposed)) = &storage { exposed.clone() } else { None };
         let mut memory = Memory::new(storage, len, self.revocable, devices);
         if self.adapter_atomics {
             let adapter = adapters.iter().find(|adapter| adapter.has_atomics).ok_or_else(|| {

@@ -168,7 +168,7 @@ impl Route {
         pair.connect(&path, local_psn, remote_qpn, remote_psn).map_err(from_verbs)
     }
 
-    /// Where the GID is now. An address that was removed and came back may have another slot.
+    /// Where the GID is now. An address that was removed and came back may have another index.
     fn gid_slot(&self) -> Result<u8> {
         let (name, port, chosen) = (&self.adapter.name, self.path.port, self.path.gid_index);
         let entries = self.adapter.device.gids(port).map_err(from_verbs)?;
@@ -176,8 +176,8 @@ impl Route {
         let same = entries
             .iter()
             .filter(|it| it.gid == self.gid && is_v2(it.kind) == is_v2(self.gid_kind));
-        let slots = same.filter_map(|entry| u8::try_from(entry.index).ok());
-        slots.min_by_key(|&slot| slot != chosen).ok_or_else(|| {
+        let indices = same.filter_map(|entry| u8::try_from(entry.index).ok());
+        indices.min_by_key(|&index| index != chosen).ok_or_else(|| {
             let text = format!(
                 "{name}:{port} no longer has the address {} (connect again)",
                 self.gid.ip()

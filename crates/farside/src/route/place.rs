@@ -12,20 +12,20 @@ use crate::config::Config;
 use crate::sys::Fd;
 
 /// Contexts beyond this many take their turn from their process id.
-const MOST_SLOTS: usize = 256;
+const MOST_ORDINALS: usize = 256;
 
 #[derive(Debug)]
 pub(super) struct Place {
     /// Those that the thread which made the context could run on.
     cpus: Option<CpuSet>,
     /// A number that no other context with the same near ports has, and the socket that holds it.
-    slot: OnceLock<(usize, Option<Fd>)>,
+    ordinal: OnceLock<(usize, Option<Fd>)>,
     connections: AtomicUsize,
 }
 
 impl Place {
     pub(super) fn here() -> Self {
-        Self { cpus: sched_getaffinity(None).ok(), slot: OnceLock::new(), connections: 0.into() }
+        Self { cpus: sched_getaffinity(None).ok(), ordinal: OnceLock::new(), connections: 0.into() }
     }
 
     /// Whether the device is known to be on another NUMA node than the context's memory or CPUs.
@@ -47,24 +47,25 @@ impl Place {
         if ports.len() == 1 {
             return 0;
         }
-        self.slot.get_or_init(|| claim_slot(&ports)).0 + self.connections.fetch_add(1, Relaxed)
+        self.ordinal.get_or_init(|| claim_ordinal(&ports)).0
+            + self.connections.fetch_add(1, Relaxed)
     }
 }
 
 /// An abstract socket's name needs no file, and is free again when its process ends. Nothing can
 /// connect to it, since it does not listen.
-fn claim_slot(ports: &[String]) -> (usize, Option<Fd>) {
+fn claim_ordinal(ports: &[String]) -> (usize, Option<Fd>) {
     let group = blake3::hash(ports.join(",").as_bytes()).to_hex();
     let claim = || {
         let flags = SocketFlags::CLOEXEC;
         let socket =
             Fd::new(socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).ok()?);
-        let slot = (0..MOST_SLOTS).find(|slot| {
-            let name = format!("farside-rails-{}-{slot}", &group[..16]);
+        let ordinal = (0..MOST_ORDINALS).find(|ordinal| {
+            let name = format!("farside-rails-{}-{ordinal}", &group[..16]);
             SocketAddrUnix::new_abstract_name(name.as_bytes())
                 .is_ok_and(|name| bind(&socket, &name).is_ok())
         })?;
-        Some((slot, Some(socket)))
+        Some((ordinal, Some(socket)))
     };
     claim().unwrap_or((std::process::id() as usize, None))
 }

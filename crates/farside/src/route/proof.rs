@@ -16,7 +16,7 @@ use crate::error::Result;
 type Seed = [u8; 16];
 
 /// How long test messages may take.
-const PATIENCE: Duration = Duration::from_millis(1500);
+const TIMEOUT: Duration = Duration::from_millis(1500);
 /// The id of a send. Receives have their place in the order.
 const SEND: u64 = u64::MAX;
 
@@ -145,8 +145,8 @@ fn transfer(
     let sent =
         round.step(talk, connected, |_, (probe, _)| probe.send().map(|()| (probe, Vec::new())))?;
     // A short connect timeout has to leave time for the next transport.
-    let patience = PATIENCE.min(round.time_left() / 5);
-    let ended = round.wait(talk, sent, patience, |(probe, _)| probe.receive())?;
+    let timeout = TIMEOUT.min(round.time_left() / 5);
+    let ended = round.wait(talk, sent, timeout, |(probe, _)| probe.receive())?;
     let counted = round.step(talk, ended, |_, ((probe, _), _)| {
         let arrived = vec![probe.arrived];
         Ok((probe, arrived))

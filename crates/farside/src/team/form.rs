@@ -11,7 +11,7 @@ use super::status::Status;
 use super::tuning::FORMING_CHECK;
 use super::wire::{Reader, Writer, malformed};
 use crate::collective::description::Collective;
-use crate::collective::queue::{Queue, Site};
+use crate::collective::queue::{Communicator, Queue};
 use crate::collective::segment::{Segment, SharedMemory};
 use crate::collective::signature::{Purpose, mix};
 use crate::collective::topology::Topology;
@@ -201,8 +201,10 @@ pub(super) fn assemble(member: Member, topology: Topology, memory: Option<Shared
     let segment =
         memory.filter(|_| members > 1).and_then(|memory| Segment::new(memory, me, members));
     let (log, worker) = (member.status.log.clone(), member.connections.worker().clone());
-    let queue =
-        Queue::new(Site { rank, topology, segment, log, group: member.clone(), worker }, id);
+    let queue = Queue::new(
+        Communicator { rank, topology, segment, log, group: member.clone(), worker },
+        id,
+    );
     Team::new(member, queue)
 }
 

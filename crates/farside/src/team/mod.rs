@@ -147,13 +147,13 @@ impl Team {
 
     #[inline]
     fn topology(&self) -> &Topology {
-        &self.queue().site.topology
+        &self.queue().comm.topology
     }
 
     /// This process's number, from 0.
     #[inline]
     pub fn rank(&self) -> usize {
-        self.queue().site.rank
+        self.queue().comm.rank
     }
 
     /// The number of ranks.
@@ -169,7 +169,7 @@ impl Team {
 
     /// The worker of the team's endpoints, for receiving from any rank.
     pub fn worker(&self) -> &Worker<Shared> {
-        &self.queue().site.worker
+        &self.queue().comm.worker
     }
 
     /// The endpoint to `rank`, which is connected on first use with no call needed on that side.

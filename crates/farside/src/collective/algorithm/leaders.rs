@@ -4,7 +4,7 @@ use super::{alltoall, by_messages, slots};
 use crate::collective::schedule::{Builder, Extent};
 use crate::collective::shape::{Blocks, Shape};
 use crate::collective::topology::Topology;
-use crate::collective::tuning::{MOST_REGROUPED, MOST_STAGED, RELAYED_BLOCK};
+use crate::collective::tuning::{LEADER_BLOCK, MOST_REGROUPED, MOST_STAGED};
 use crate::config::algorithms::Kind;
 
 pub(super) fn compile(
@@ -14,31 +14,31 @@ pub(super) fn compile(
     input: Extent,
     output: Extent,
 ) {
-    let relay = Relay::new(shape, topology, b.me);
+    let hierarchy = Hierarchy::new(shape, topology, b.me);
     match shape.kind {
         Kind::Barrier | Kind::Allreduce => {
-            let combined = relay.reduce(b, input, output);
-            relay.between(b, shape, combined, output);
-            relay.broadcast(b, output);
+            let combined = hierarchy.reduce(b, input, output);
+            hierarchy.between(b, shape, combined, output);
+            hierarchy.broadcast(b, output);
         }
         Kind::Reduce => {
-            let relays = b.me != shape.root && relay.members.len() > 1;
-            let partial = if relays { relay.stage(b, input.len) } else { output };
-            let combined = relay.reduce(b, input, partial);
-            relay.between(b, shape, combined, output);
+            let forwards = b.me != shape.root && hierarchy.members.len() > 1;
+            let partial = if forwards { hierarchy.stage(b, input.len) } else { output };
+            let combined = hierarchy.reduce(b, input, partial);
+            hierarchy.between(b, shape, combined, output);
         }
         Kind::Broadcast => {
-            relay.between(b, shape, input, output);
-            relay.broadcast(b, output);
+            hierarchy.between(b, shape, input, output);
+            hierarchy.broadcast(b, output);
         }
-        Kind::Gather | Kind::Allgather => relay.gather(b, input, output),
-        Kind::Scatter => relay.scatter(b, input, output),
+        Kind::Gather | Kind::Allgather => hierarchy.gather(b, input, output),
+        Kind::Scatter => hierarchy.scatter(b, input, output),
         Kind::ReduceScatter => {
-            let partial = relay.stage(b, input.len);
-            let combined = relay.reduce(b, input, partial);
-            relay.scatter(b, combined, output);
+            let partial = hierarchy.stage(b, input.len);
+            let combined = hierarchy.reduce(b, input, partial);
+            hierarchy.scatter(b, combined, output);
         }
-        Kind::Alltoall => relay.alltoall(b, input, output),
+        Kind::Alltoall => hierarchy.alltoall(b, input, output),
         Kind::Scan | Kind::ExclusiveScan => unreachable!("a scan is never worth leaders"),
     }
 }
@@ -47,7 +47,7 @@ pub(super) fn compile(
 pub(super) fn is_worth_leaders(shape: &Shape, topology: &Topology) -> bool {
     let size = topology.size();
     let total = || shape.blocks(size).total();
-    let is_short = || total() <= MOST_STAGED.min(size * RELAYED_BLOCK);
+    let is_short = || total() <= MOST_STAGED.min(size * LEADER_BLOCK);
     match shape.kind {
         Kind::Barrier | Kind::Broadcast | Kind::Reduce | Kind::Allreduce => true,
         // A result depends on the order of the ranks, which hosts need not keep.
@@ -62,7 +62,7 @@ pub(super) fn is_worth_leaders(shape: &Shape, topology: &Topology) -> bool {
 }
 
 /// One rank's part in a call that goes through leaders.
-struct Relay<'a> {
+struct Hierarchy<'a> {
     shape: &'a Shape,
     topology: &'a Topology,
     /// The rank's host, that host's ranks, and the places of this rank and its leader among them.
@@ -72,7 +72,7 @@ struct Relay<'a> {
     leader: usize,
 }
 
-impl<'a> Relay<'a> {
+impl<'a> Hierarchy<'a> {
     fn new(shape: &'a Shape, topology: &'a Topology, rank: usize) -> Self {
         let ((host, member), (root_host, root_member)) =
             (topology.places[rank], topology.places[shape.root]);
@@ -200,7 +200,7 @@ impl<'a> Relay<'a> {
         let [held, outgoing, incoming] = [(); 3].map(|()| self.stage(b, rows.total()));
         let sent = self.collect(b, input, held, &rows);
         self.among_leaders(b, |b| {
-            let parcels = Blocks::new(hosts.iter().map(|ranks| members * ranks.len() * len));
+            let by_host = Blocks::new(hosts.iter().map(|ranks| members * ranks.len() * len));
             let mut end = 0;
             for (ranks, sender) in
                 hosts.iter().flat_map(|ranks| (0..members).map(move |at| (ranks, at)))
@@ -213,10 +213,10 @@ impl<'a> Relay<'a> {
                 }
             }
             if hosts.iter().all(|ranks| ranks.len() == members) {
-                let even = Shape { len: parcels.len(0), ..self.shape.clone() };
+                let even = Shape { len: by_host.len(0), ..self.shape.clone() };
                 by_messages(b, &even, None, outgoing, incoming);
             } else {
-                alltoall::direct(b, outgoing, incoming, &parcels, &parcels, &[]);
+                alltoall::direct(b, outgoing, incoming, &by_host, &by_host, &[]);
             }
             for (index, &sender) in hosts.iter().flatten().enumerate() {
                 for receiver in 0..members {

@@ -20,10 +20,10 @@ use super::history::mismatch;
 use super::lend::Scratch;
 use super::operator::sealed::Reducer;
 use super::position::Position;
-use super::queue::Site;
+use super::queue::Communicator;
 use super::schedule::{Announcement, Schedule, Step};
 use super::segment::Awaited;
-use super::tuning::{NAP, STREAMING_TILE};
+use super::tuning::{LONGEST_SLEEP, STREAMING_TILE};
 use crate::engine::operations::OperationId;
 use crate::error::{Error, ErrorKind, Result, caught};
 use crate::memory::shared::Span;
@@ -84,11 +84,16 @@ struct Tile([u8; STREAMING_TILE]);
 impl Executor {
     /// If it is blocked, the same call must come next. Otherwise the call has ended with this
     /// outcome, and nothing uses its buffers any more. It does not unwind.
-    pub fn advance(&mut self, site: &Site, call: &Call, turn: Turn) -> Result<Result<()>, Blocked> {
+    pub fn advance(
+        &mut self,
+        comm: &Communicator,
+        call: &Call,
+        turn: Turn,
+    ) -> Result<Result<()>, Blocked> {
         if self.failure.is_none() {
             // A user's operator runs inside a call. If it panics, unwinding further would free
             // buffers that transfers are still using.
-            let error = match caught(|| self.take_steps(site, call, turn)) {
+            let error = match caught(|| self.take_steps(comm, call, turn)) {
                 Some(Ok(Some(blocked))) => return Err(blocked),
                 Some(Ok(None)) if self.transfers.is_idle() => None,
                 Some(Ok(None)) => Some(Error::new(
@@ -96,20 +101,20 @@ impl Executor {
                     "a schedule ended with transfers in flight (this is a bug in farside)",
                 )),
                 Some(Err(error)) => Some(error),
-                None => Some(site.panicked()),
+                None => Some(comm.panicked()),
             };
             if let Some(error) = error {
-                let told = caught(|| site.group.fail(call.number, error.clone()));
+                let told = caught(|| comm.group.fail(call.number, error.clone()));
                 self.failure = Some(told.unwrap_or(error));
-                self.transfers.cancel_all(site);
+                self.transfers.cancel_all(comm);
             }
         }
-        if let Some(operation) = self.transfers.drain(site) {
+        if let Some(operation) = self.transfers.drain(comm) {
             return Err(Blocked::Operation(operation));
         }
         if self.failure.is_none() {
             self.round += self.position.rounds(&call.schedule);
-            site.log.finish(call.number);
+            comm.log.finish(call.number);
         }
         (self.has_begun, self.moves) = (false, self.moves + 1);
         self.position.rewind();
@@ -119,18 +124,23 @@ impl Executor {
     }
 
     /// `None` once all steps are taken.
-    fn take_steps(&mut self, site: &Site, call: &Call, turn: Turn) -> Result<Option<Blocked>> {
+    fn take_steps(
+        &mut self,
+        comm: &Communicator,
+        call: &Call,
+        turn: Turn,
+    ) -> Result<Option<Blocked>> {
         if !self.has_begun {
-            site.admit(call.number)?;
-            self.scratch.reserve(site.worker.context(), call.schedule.scratch, &self.transfers)?;
-            self.transfers.dial(site, call)?;
+            comm.admit(call.number)?;
+            self.scratch.reserve(comm.worker.context(), call.schedule.scratch, &self.transfers)?;
+            self.transfers.dial(comm, call)?;
             self.has_begun = true;
         }
-        if let Some(wait) = self.transfers.connect(site)? {
-            return self.stall_on(site, call, wait);
+        if let Some(wait) = self.transfers.connect(comm)? {
+            return self.stall_on(comm, call, wait);
         }
         let private = Private { buffers: call.buffers, scratch: self.scratch.span() };
-        let (segment, schedule) = (site.segment.as_ref(), &*call.schedule);
+        let (segment, schedule) = (comm.segment.as_ref(), &*call.schedule);
         let me = segment.map_or(0, |segment| segment.me);
         while let Some(step) = self.position.step(schedule, me) {
             let memory = Memory { private, segment, stores: &self.stores, first: self.round };
@@ -138,13 +148,13 @@ impl Executor {
             match step {
                 Step::Send { .. } | Step::Recv { .. } => {
                     taken =
-                        self.transfers.start(site, call, private, self.position.rest(schedule))?;
+                        self.transfers.start(comm, call, private, self.position.rest(schedule))?;
                 }
                 Step::AwaitSends(count) | Step::AwaitRecvs(count) => {
                     let is_out = matches!(step, Step::AwaitSends(_));
                     let direction = if is_out { Direction::Out } else { Direction::In };
-                    if let Some(wait) = self.transfers.collect(site, call, direction, count)? {
-                        return self.stall_on(site, call, wait);
+                    if let Some(wait) = self.transfers.collect(comm, call, direction, count)? {
+                        return self.stall_on(comm, call, wait);
                     }
                     may_pause = true;
                 }
@@ -179,7 +189,7 @@ impl Executor {
                 }
                 Step::Divide(sums) => {
                     if let Some(element) = call.element {
-                        divide(element, memory.target(sums), site.topology.size());
+                        divide(element, memory.target(sums), comm.topology.size());
                     }
                 }
                 Step::Claim { round, inline } => {
@@ -201,7 +211,7 @@ impl Executor {
                 }
                 Step::Verify { member, rank, from, len } => {
                     let block: Announcement = memory.source(from).read().unwrap_or_default();
-                    call.check_length(site, rank, block[1] as usize, len)?;
+                    call.check_length(comm, rank, block[1] as usize, len)?;
                     self.position.learn(member, block);
                 }
                 Step::Repeat { .. }
@@ -212,8 +222,8 @@ impl Executor {
                 }
             }
             if let Some(awaited) = awaited.filter(|it| !memory.segment().spin(*it, turn.looks)) {
-                let rank = site.topology.neighbours(site.rank)[memory.segment().laggard(awaited)];
-                return self.stall_on(site, call, Wait::On(rank, Blocked::Slot(awaited)));
+                let rank = comm.topology.neighbours(comm.rank)[memory.segment().straggler(awaited)];
+                return self.stall_on(comm, call, Wait::On(rank, Blocked::Slot(awaited)));
             }
             self.position.advance(taken);
             self.moves += 1;
@@ -225,8 +235,13 @@ impl Executor {
     }
 
     /// Now and then, asks the team whether the wait would never end.
-    fn stall_on(&mut self, site: &Site, call: &Call, wait: Wait) -> Result<Option<Blocked>> {
-        site.admit(call.number)?;
+    fn stall_on(
+        &mut self,
+        comm: &Communicator,
+        call: &Call,
+        wait: Wait,
+    ) -> Result<Option<Blocked>> {
+        comm.admit(call.number)?;
         self.stall.take_if(|(moves, _)| *moves != self.moves);
         let (_, stall) = self.stall.get_or_insert_with(|| (self.moves, Stall::new()));
         let (rank, blocked) = match wait {
@@ -238,10 +253,10 @@ impl Executor {
                 (rank, Blocked::News)
             }
         };
-        site.log.note_wait(call.number, rank);
-        if stall.reviewed.elapsed() >= NAP {
+        comm.log.note_wait(call.number, rank);
+        if stall.reviewed.elapsed() >= LONGEST_SLEEP {
             stall.reviewed = Instant::now();
-            site.group.review(stall, call.number, rank)?;
+            comm.group.review(stall, call.number, rank)?;
         }
         Ok(Some(blocked))
     }
@@ -250,11 +265,17 @@ impl Executor {
 impl Call {
     /// Only in an alltoallv can ranks agree on the call and differ on a length.
     #[inline]
-    fn check_length(&self, site: &Site, sender: usize, sent: usize, expected: usize) -> Result<()> {
+    fn check_length(
+        &self,
+        comm: &Communicator,
+        sender: usize,
+        sent: usize,
+        expected: usize,
+    ) -> Result<()> {
         if sent == expected {
             return Ok(());
         }
-        let (number, me, count) = (self.number + 1, site.rank, expected / self.unit);
+        let (number, me, count) = (self.number + 1, comm.rank, expected / self.unit);
         let sent = if sent > expected {
             format!("more than {count}")
         } else {

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use super::{Blocked, Call, Private};
 use crate::collective::group::Connecting;
-use crate::collective::queue::Site;
+use crate::collective::queue::Communicator;
 use crate::collective::schedule::Step;
 use crate::endpoint::Endpoint;
 use crate::engine::Engine;
@@ -66,17 +66,17 @@ impl Transfers {
     }
 
     /// Dials all of the call's peers that have no endpoint yet, at once.
-    pub(super) fn dial(&mut self, site: &Site, call: &Call) -> Result<()> {
+    pub(super) fn dial(&mut self, comm: &Communicator, call: &Call) -> Result<()> {
         let peers = &call.schedule.peers;
         if let Some(&last) = peers.last().filter(|last| **last >= self.endpoints.len()) {
             self.endpoints.resize(last + 1, None);
         }
-        peers.iter().try_for_each(|&rank| self.reach(site, rank))
+        peers.iter().try_for_each(|&rank| self.reach(comm, rank))
     }
 
-    fn reach(&mut self, site: &Site, rank: usize) -> Result<()> {
+    fn reach(&mut self, comm: &Communicator, rank: usize) -> Result<()> {
         if self.endpoints[rank].is_none() {
-            match site.group.connect(rank)? {
+            match comm.group.connect(rank)? {
                 Connecting::Done(endpoint) => self.endpoints[rank] = Some(endpoint),
                 Connecting::Awaits(operation) => self.dials.push((rank, operation)),
             }
@@ -86,14 +86,14 @@ impl Transfers {
 
     /// `None` once every peer has its endpoint, and none has failed.
     #[inline]
-    pub(super) fn connect(&mut self, site: &Site) -> Result<Option<Wait>> {
+    pub(super) fn connect(&mut self, comm: &Communicator) -> Result<Option<Wait>> {
         while let (Some(&(rank, operation)), None) = (self.dials.last(), &self.broken) {
-            let Some(outcome) = site.worker.0.enter()?.take(operation) else {
+            let Some(outcome) = comm.worker.0.enter()?.take(operation) else {
                 return Ok(Some(Wait::On(rank, Blocked::Operation(operation))));
             };
             self.dials.pop();
             match outcome {
-                Ok(_) => self.reach(site, rank)?,
+                Ok(_) => self.reach(comm, rank)?,
                 Err(error) => self.broken = Some((rank, error)),
             }
         }
@@ -103,12 +103,12 @@ impl Transfers {
     /// Starts the transfers that `steps` begins with, as one chain, and says how many they are.
     pub(super) fn start(
         &mut self,
-        site: &Site,
+        comm: &Communicator,
         call: &Call,
         memory: Private,
         steps: &[Step],
     ) -> Result<usize> {
-        let mut engine = site.worker.0.enter()?;
+        let mut engine = comm.worker.0.enter()?;
         // The engine keeps each span until its operation is done, so none may go unrecorded.
         Ok(without_unwinding(|| {
             engine.begin_gathering();
@@ -149,7 +149,7 @@ impl Transfers {
     /// Takes the outcomes of the call's first `count` transfers in one direction. `None` once it has all.
     pub(super) fn collect(
         &mut self,
-        site: &Site,
+        comm: &Communicator,
         call: &Call,
         direction: Direction,
         count: usize,
@@ -159,7 +159,7 @@ impl Transfers {
         if !flights.front().is_some_and(is_wanted) {
             return Ok(None);
         }
-        let mut engine = site.worker.0.enter()?;
+        let mut engine = comm.worker.0.enter()?;
         while let Some(Flight { operation, rank, len, .. }) =
             flights.front().copied().filter(is_wanted)
         {
@@ -170,10 +170,10 @@ impl Transfers {
             match (direction, outcome) {
                 (Direction::Out, Ok(_)) => {}
                 (Direction::In, Ok(done)) => {
-                    call.check_length(site, rank, done.value as usize, len)?
+                    call.check_length(comm, rank, done.value as usize, len)?
                 }
                 (Direction::In, Err(error)) if error.kind() == ErrorKind::Truncated => {
-                    call.check_length(site, rank, usize::MAX, len)?
+                    call.check_length(comm, rank, usize::MAX, len)?
                 }
                 (_, Err(error)) => {
                     self.broken = Some((rank, error.clone()));
@@ -187,8 +187,8 @@ impl Transfers {
     /// Has every transfer end. Endpoints are shared with other teams, so one is given up only if its
     /// bytes stand still.
     #[cold]
-    pub(super) fn cancel_all(&mut self, site: &Site) {
-        let (Ok(mut engine), now) = (site.worker.0.enter(), Instant::now()) else { return };
+    pub(super) fn cancel_all(&mut self, comm: &Communicator) {
+        let (Ok(mut engine), now) = (comm.worker.0.enter(), Instant::now()) else { return };
         self.dials.drain(..).for_each(|(_, operation)| engine.detach(operation, None));
         for flight in self.queues.iter().flat_map(|queue| &queue.flights) {
             engine.set_deadline(flight.operation, now);
@@ -197,10 +197,10 @@ impl Transfers {
 
     /// Throws away the outcomes of cancelled transfers. Returns one that has not ended yet.
     #[inline]
-    pub(super) fn drain(&mut self, site: &Site) -> Option<OperationId> {
+    pub(super) fn drain(&mut self, comm: &Communicator) -> Option<OperationId> {
         for queue in &mut self.queues {
             while let Some(&Flight { operation, .. }) = queue.flights.front() {
-                if site
+                if comm
                     .worker
                     .0
                     .enter()

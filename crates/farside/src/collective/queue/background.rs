@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::{EMPTY, Queue};
 use crate::collective::executor::{Blocked, Turn};
-use crate::collective::tuning::{LINGER, NAP, SLOWEST_LOOK, TAKEOVER, TURN};
+use crate::collective::tuning::{LINGER, LONGEST_SLEEP, SLOWEST_LOOK, TAKEOVER, TURN};
 use crate::engine::operations::OperationId;
 use crate::worker::wait::{Pace, watch_until};
 
@@ -57,16 +57,16 @@ impl Queue {
                 *last_move = (moves, now);
             }
             let linger = last_move.1 + LINGER;
-            match (blocked, &self.site.segment) {
+            match (blocked, &self.comm.segment) {
                 (Blocked::Slot(awaited), Some(segment)) => {
-                    let (worker, pace) = (&self.site.worker.0, &mut Pace::until(Some(linger)));
+                    let (worker, pace) = (&self.comm.worker.0, &mut Pace::until(Some(linger)));
                     if !watch_until(worker, pace, || segment.is_ready(awaited), |_| false) {
                         return Some(((now - last_move.1) / 8).clamp(LINGER, SLOWEST_LOOK));
                     }
                 }
                 (Blocked::Operation(operation), _) if self.poll(operation, linger, waker) => {}
                 (Blocked::Turn, _) => return Some(Duration::ZERO),
-                _ => return Some(NAP),
+                _ => return Some(LONGEST_SLEEP),
             }
         }
         if self.is_empty() && self.is_closed.load(SeqCst) {
@@ -78,7 +78,7 @@ impl Queue {
     /// True if it is worth trying again at once. Otherwise `waker` is woken when the operation ends.
     /// Unlike a user's wait, it runs no handlers.
     fn poll(&self, operation: OperationId, until: Instant, waker: &Waker) -> bool {
-        while let Ok(mut engine) = self.site.worker.0.enter() {
+        while let Ok(mut engine) = self.comm.worker.0.enter() {
             let is_busy = engine.progress();
             if is_busy || engine.is_done(operation) {
                 return true;

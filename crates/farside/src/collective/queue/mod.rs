@@ -35,7 +35,7 @@ use crate::sys::tasks::Task;
 use crate::worker::{Shared, Worker};
 
 /// Where a rank's calls run. None of it changes or needs a lock.
-pub(crate) struct Site {
+pub(crate) struct Communicator {
     pub rank: usize,
     pub topology: Topology,
     /// There is one if the rank's host has other ranks.
@@ -45,7 +45,7 @@ pub(crate) struct Site {
     pub worker: Worker<Shared>,
 }
 
-impl Site {
+impl Communicator {
     #[inline]
     pub(super) fn admit(&self, call: u64) -> Result<()> {
         if self.log.allows(call) { Ok(()) } else { self.group.admit(call) }
@@ -63,8 +63,8 @@ impl Site {
 
 /// It lives until it is [closed](Self::close).
 pub(crate) struct Queue {
-    pub site: Site,
-    /// What a user's thread calls between naps.
+    pub comm: Communicator,
+    /// What a user's thread calls between sleeps.
     pub hook: OnceLock<Box<dyn Fn() + Send + Sync>>,
     /// A bit for each kind of call that may take the short cut.
     direct_kinds: u16,
@@ -108,9 +108,9 @@ pub(super) struct Queued {
 
 impl Queue {
     /// `id` is the same on all ranks, and on no other team.
-    pub fn new(site: Site, id: u64) -> Arc<Self> {
-        let context = site.worker.context();
-        let is_one_host = site.topology.hosts.len() == 1;
+    pub fn new(comm: Communicator, id: u64) -> Arc<Self> {
+        let context = comm.worker.context();
+        let is_one_host = comm.topology.hosts.len() == 1;
         let is_free = |kind: &Kind| is_one_host && context.config().algorithms.get(*kind).is_none();
         let (calls, executor, schedules) = Default::default();
         let queue = Arc::new(Self {
@@ -122,7 +122,7 @@ impl Queue {
             waiters: AtomicUsize::new(0),
             is_closed: AtomicBool::new(false),
             task: context.task(),
-            site,
+            comm,
         });
         queue.start_task();
         queue
@@ -131,7 +131,7 @@ impl Queue {
     /// Makes a blocking call.
     #[inline(always)]
     pub fn run(&self, recipe: &Recipe, buffers: Buffers) -> Result<()> {
-        let Site { segment, log, worker, .. } = &self.site;
+        let Communicator { segment, log, worker, .. } = &self.comm;
         let mut held = None;
         if self.direct_kinds >> recipe.kind as u16 & 1 == 1
             && let Some(segment) = segment
@@ -159,16 +159,16 @@ impl Queue {
 
     /// The engine is entered under this lock, so a thread that is inside the engine must not wait for it.
     pub(super) fn lock(&self) -> Result<Locked<'_>> {
-        self.site.worker.0.refuse_reentry()?;
+        self.comm.worker.0.refuse_reentry()?;
         self.state.lock()
     }
 
     pub(super) fn shape(&self, recipe: &Recipe, buffers: &Buffers) -> Result<Shape> {
-        recipe.shape(buffers, self.site.rank, self.site.topology.size())
+        recipe.shape(buffers, self.comm.rank, self.comm.topology.size())
     }
 
     pub(super) fn compile(&self, state: &mut State, recipe: &Recipe, shape: Shape) -> Compiled {
-        let (site, cache) = (&self.site, &mut state.schedules);
+        let (comm, cache) = (&self.comm, &mut state.schedules);
         match cache.iter().position(|(cached, _)| *cached == shape) {
             Some(index) => cache[..=index].rotate_right(1),
             None => {
@@ -178,8 +178,8 @@ impl Queue {
                     steps += schedule.steps.len();
                     steps <= CACHED_STEPS
                 });
-                let forced = &site.worker.context().config().algorithms;
-                let schedule = compile(&shape, site.rank, &site.topology, forced);
+                let forced = &comm.worker.context().config().algorithms;
+                let schedule = compile(&shape, comm.rank, &comm.topology, forced);
                 cache.insert(0, (shape.clone(), Arc::new(schedule)));
             }
         }
@@ -196,14 +196,14 @@ impl Queue {
         buffers: Buffers<'static>,
         looks: u32,
     ) -> Result<Option<Queued>> {
-        let (site, number) = (&self.site, self.site.log.issued());
-        site.worker.0.refuse_reentry().map_err(|error| site.group.fail(number, error))?;
-        site.admit(number)?;
+        let (comm, number) = (&self.comm, self.comm.log.issued());
+        comm.worker.0.refuse_reentry().map_err(|error| comm.group.fail(number, error))?;
+        comm.admit(number)?;
         state.digest = compiled.signature.after(state.digest);
         if let Some(counts) = recipe.counts.as_ref().filter(|counts| counts.received.is_none()) {
-            site.log.remember(counts);
+            comm.log.remember(counts);
         }
-        site.log.record(number, compiled.signature, state.digest);
+        comm.log.record(number, compiled.signature, state.digest);
         let call = Call {
             number,
             digest: state.digest,
@@ -215,14 +215,14 @@ impl Queue {
         };
         without_unwinding(|| {
             if state.calls.is_empty() {
-                if let Ok(outcome) = state.executor.advance(site, &call, Turn { looks, end: None })
+                if let Ok(outcome) = state.executor.advance(comm, &call, Turn { looks, end: None })
                 {
                     return outcome.map(|()| None);
                 }
                 self.oldest.store(number, Release);
                 self.moves.store(state.executor.moves, Relaxed);
             }
-            let operation = site.worker.0.enter().expect(ENTERS).begin_external();
+            let operation = comm.worker.0.enter().expect(ENTERS).begin_external();
             state.calls.push_back((call, operation));
             Ok(Some(Queued { number, operation }))
         })
@@ -231,14 +231,14 @@ impl Queue {
     /// Advances the oldest call. `None` if it has ended, or there is none.
     fn advance(&self, mut state: Locked<'_>, turn: Turn) -> Option<(Blocked, u64)> {
         let State { calls, executor, .. } = &mut *state;
-        let advanced = executor.advance(&self.site, &calls.front()?.0, turn);
+        let advanced = executor.advance(&self.comm, &calls.front()?.0, turn);
         self.moves.store(executor.moves, Relaxed);
         let outcome = match advanced {
             Ok(outcome) => outcome,
             Err(blocked) => return Some((blocked, executor.moves)),
         };
         let (call, operation) = calls.pop_front()?;
-        let mut engine = without_unwinding(|| self.site.worker.0.enter().expect(ENTERS));
+        let mut engine = without_unwinding(|| self.comm.worker.0.enter().expect(ENTERS));
         engine.end_external(operation, outcome);
         self.oldest.store(calls.front().map_or(EMPTY, |(next, _)| next.number), Release);
         // Leaving the engine runs a user's waker or destructor, which may call the team.

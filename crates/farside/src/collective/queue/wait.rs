@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::Queue;
 use crate::collective::executor::{Blocked, Turn};
-use crate::collective::tuning::{HOOKED_NAP, NAP};
+use crate::collective::tuning::{HOOKED_SLEEP, LONGEST_SLEEP};
 use crate::error::{Result, caught};
 use crate::worker::Shared;
 use crate::worker::wait::{Pace, poll_until, watch_until};
@@ -38,7 +38,7 @@ impl Queue {
         let (mut pace, mut seen) = (Pace::until(None), None);
         while !self.has_ended(number) {
             let is_late = || deadline.is_some_and(|deadline| Instant::now() >= deadline);
-            let looks = if is_late() { 1 } else { self.site.worker.0.quick_looks() };
+            let looks = if is_late() { 1 } else { self.comm.worker.0.quick_looks() };
             let Some((blocked, moves)) = self.advance(self.lock()?, Turn { looks, end: None })
             else {
                 continue;
@@ -49,7 +49,7 @@ impl Queue {
                 pace = Pace::until(None);
             }
             let hook = self.hook.get();
-            let review = Instant::now() + if hook.is_some() { HOOKED_NAP } else { NAP };
+            let review = Instant::now() + if hook.is_some() { HOOKED_SLEEP } else { LONGEST_SLEEP };
             pace.postpone(deadline.map_or(review, |deadline| deadline.min(review)));
             // Handlers and callbacks run while a thread waits on the worker.
             let wait = || {
@@ -61,7 +61,7 @@ impl Queue {
                 Some(true) => pace = Pace::until(None),
                 Some(false) if is_late() => break,
                 Some(false) => {}
-                None => _ = self.site.group.fail(self.site.log.finished(), self.site.panicked()),
+                None => _ = self.comm.group.fail(self.comm.log.finished(), self.comm.panicked()),
             }
         }
         Ok(self.has_ended(number))
@@ -69,13 +69,13 @@ impl Queue {
 
     /// False at the deadline of `pace`.
     fn wait_while(&self, blocked: Blocked, moves: u64, pace: &mut Pace) -> bool {
-        let worker = &self.site.worker.0;
+        let worker = &self.comm.worker.0;
         // Another thread may take the step meanwhile.
         let has_moved = || self.moves.load(Relaxed) != moves;
-        match (blocked, &self.site.segment) {
+        match (blocked, &self.comm.segment) {
             (Blocked::Slot(awaited), Some(segment)) => {
                 let sleep = |left: Option<Duration>| {
-                    segment.sleep(awaited, left.unwrap_or(NAP));
+                    segment.sleep(awaited, left.unwrap_or(LONGEST_SLEEP));
                     true
                 };
                 watch_until(worker, pace, || segment.is_ready(awaited) || has_moved(), sleep)
@@ -87,7 +87,7 @@ impl Queue {
                 matches!(found, Ok(Some(())))
             }
             _ => watch_until(worker, pace, has_moved, |left| {
-                std::thread::sleep(left.unwrap_or(NAP));
+                std::thread::sleep(left.unwrap_or(LONGEST_SLEEP));
                 true
             }),
         }

@@ -17,7 +17,7 @@ pub(crate) use memory::SharedMemory;
 use rustix::thread::futex;
 
 use super::schedule::INLINE;
-use super::tuning::{BODIES, FIRST_NAP, FRAGMENT, HEADS, PREFETCH};
+use super::tuning::{BODIES, FIRST_SLEEP, FRAGMENT, HEADS, PREFETCH};
 use crate::memory::bulk::prefetch_for_write;
 use crate::memory::shared::SpanMut;
 use crate::memory::store_policy::StorePolicy;
@@ -137,7 +137,7 @@ impl Segment {
     }
 
     /// No fence precedes the look at the futex, so it can miss a member that is falling asleep at
-    /// this very moment. The sleeper covers that with a short first nap.
+    /// this very moment. The sleeper covers that with a short first sleep.
     #[inline(always)]
     fn wake_sleepers(&self) {
         #[cold]
@@ -177,7 +177,7 @@ impl Segment {
     }
 
     /// The member that `awaited` depends on.
-    pub(super) fn laggard(&self, awaited: Awaited) -> usize {
+    pub(super) fn straggler(&self, awaited: Awaited) -> usize {
         match awaited {
             Awaited::Flag { member, .. } => member,
             Awaited::Room { .. } => (0..self.members)
@@ -198,17 +198,17 @@ impl Segment {
         self.is_ready(awaited)
     }
 
-    /// Sleeps until the laggard publishes or releases, or for about `limit`.
+    /// Sleeps until the straggler publishes or releases, or for about `limit`.
     pub(super) fn sleep(&self, awaited: Awaited, limit: Duration) {
-        let laggard = self.laggard(awaited);
-        let value = self.futex(laggard).fetch_or(1, SeqCst) | 1;
-        for nap in [FIRST_NAP.min(limit), limit.saturating_sub(FIRST_NAP)] {
-            if self.is_ready(awaited) || self.laggard(awaited) != laggard {
+        let straggler = self.straggler(awaited);
+        let value = self.futex(straggler).fetch_or(1, SeqCst) | 1;
+        for time in [FIRST_SLEEP.min(limit), limit.saturating_sub(FIRST_SLEEP)] {
+            if self.is_ready(awaited) || self.straggler(awaited) != straggler {
                 return;
             }
-            let nap = futex::Timespec::try_from(nap).unwrap_or_default();
+            let time = futex::Timespec::try_from(time).unwrap_or_default();
             // It returns at once if the sleepers have been woken since.
-            _ = futex::wait(self.futex(laggard), futex::Flags::empty(), value, Some(&nap));
+            _ = futex::wait(self.futex(straggler), futex::Flags::empty(), value, Some(&time));
         }
     }
 }
