@@ -14,7 +14,7 @@ use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::lend::without_unwinding;
 use crate::memory::local::Owned;
 use crate::worker::calls::{Callback, run_calls};
-use crate::worker::wait::{Pace, poll_until};
+use crate::worker::wait::{Pace, wait_for};
 use crate::worker::{Handle, Keepable, Local, Mode};
 
 /// What a [`Request`] gives.
@@ -135,7 +135,7 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
         let result = loop {
             let Some(operation) = self.operation() else { break None };
             if let Some(result) =
-                poll_until::<M, _>(&self.worker, &mut Pace::until(None), true, |engine| {
+                wait_for::<M, _>(&self.worker, &mut Pace::until(None), operation, |engine| {
                     engine.take(operation)
                 })
                 .transpose()
@@ -156,7 +156,7 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
         let Some(operation) = self.operation() else { return true };
         let mut pace = Pace::until(Instant::now().checked_add(timeout));
         !matches!(
-            poll_until::<M, _>(&self.worker, &mut pace, true, |engine| engine
+            wait_for::<M, _>(&self.worker, &mut pace, operation, |engine| engine
                 .is_done(operation)
                 .then_some(())),
             Ok(None)
@@ -278,10 +278,13 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
         task: &Context<'_>,
     ) -> Result<Option<Result<Completion>>> {
         let mut engine = self.worker.enter()?;
-        if !engine.is_done(operation) {
-            engine.poll();
-        }
         if let Some(result) = engine.take(operation) {
+            return Ok(Some(result));
+        }
+        engine.poll();
+        if let Some(result) = engine.take(operation) {
+            #[cfg(feature = "tokio")]
+            self.worker.leave_task(engine);
             return Ok(Some(result));
         }
         let (has_calls, has_waker) =
@@ -294,6 +297,12 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
         let waker = (!has_waker).then(|| task.waker().clone());
         let mut engine = self.worker.enter()?;
         waker.into_iter().for_each(|waker| engine.set_waker(operation, waker));
+        #[cfg(feature = "tokio")]
+        let Some(mut engine) =
+            self.worker.poll_for_task(engine, operation, !has_waker, task.waker())?
+        else {
+            return Ok(None);
+        };
         let is_handed_over = engine.hand_over();
         drop(engine);
         if !is_handed_over {

@@ -20,8 +20,7 @@ pub(crate) fn wait<M: Mode>(
     let look = || region.memory.load(offset).filter(|&word| until.holds(word));
     let (mut pace, looks) = (Pace::until(None), worker.quick_looks().min(16));
     // A peer that maps the region writes the word with no help from the engine.
-    if let Some(word) =
-        poll_until::<M, _>(worker, &mut pace, false, |_| (0..looks).find_map(|_| look()))?
+    if let Some(word) = poll_until::<M, _>(worker, &mut pace, |_| (0..looks).find_map(|_| look()))?
     {
         return Ok(word);
     }

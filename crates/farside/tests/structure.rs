@@ -58,7 +58,6 @@ const UNSAFE: &[&str] = &[
     "transport::verbs::pair",
     "transport::verbs::slices::start",
     "worker::inner",
-    "worker::tokio",
 ];
 
 /// Modules and files that exist only for tests and fuzzers, and may use anything.

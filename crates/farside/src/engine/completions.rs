@@ -54,14 +54,14 @@ impl Engine {
     pub(crate) fn enqueue(&mut self, entry: Entry, operation: Option<OperationId>) -> Result<()> {
         let queues = &mut self.completions.queues;
         let pending = operation.and_then(|id| self.operations.pending(id)).map(|it| it.extra());
-        let earlier = pending.as_ref().and_then(|extra| extra.entry);
+        let earlier = pending.as_ref().and_then(|extra| extra.listeners.entry);
         if earlier.is_some_and(|earlier| queues.contains_key(&earlier.queue)) {
             let text = "the request is in a completion queue already (add it to one only, once)";
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         queues.entry(entry.queue).or_default().pending += 1;
         match pending {
-            Some(extra) => extra.entry = Some(entry),
+            Some(extra) => extra.listeners.entry = Some(entry),
             None => self.end_entry(entry),
         }
         Ok(())

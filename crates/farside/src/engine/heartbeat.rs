@@ -53,6 +53,8 @@ impl Engine {
             Ok(has_heard) => has_heard,
             Err(error) => return drop(self.lose(id, error)),
         };
+        // A socket's buffer can take minutes to drain over a slow link.
+        self.is_busy |= peer.closing.is_some() && peer.liveness.count_unsent(peer.link.unsent());
         peer.liveness.count_time(elapsed, has_heard, peer.closing.is_some());
         if peer.liveness.silent >= timeout {
             let paths = peer

@@ -133,7 +133,10 @@ impl Engine {
             Kind::Get => peer.serve_get(header)?,
             Kind::Data => target = Some(peer.on_data(header, operations)?),
             Kind::Atomic => peer.serve_atomic(header, bytes)?,
-            Kind::Signal | Kind::Notify => peer.serve_signal(header, &self.mailbox)?,
+            Kind::Signal | Kind::Notify => {
+                let word = peer.serve_signal(header, &self.mailbox)?;
+                word.into_iter().for_each(|word| self.watches.check_word(word, operations));
+            }
             Kind::Flush => peer.serve_flush(header),
             Kind::Unpack => peer.serve_unpack(header, bytes, &self.resources, &self.mailbox)?,
             Kind::Reply => peer

@@ -122,11 +122,17 @@ impl Engine {
         open.is_empty()
     }
 
+    /// Whether an endpoint that is still open has been given anything to deliver.
+    pub(crate) fn has_sent_anything(&self) -> bool {
+        self.peers.slab.iter().any(|(_, peer)| !peer.is_down() && has_sent_anything(peer))
+    }
+
     pub(crate) fn stop(&mut self) {
         for id in self.peers.live_ids() {
             self.take_down(id, Error::new(ErrorKind::Closed, "the worker was dropped"));
         }
         self.settle();
+        self.wake_driver();
         self.mailbox.stop();
     }
 
@@ -200,9 +206,9 @@ impl Engine {
     /// Stops the link, and then fails all that used it. Returns what operations now report.
     #[cold]
     pub(super) fn take_down(&mut self, id: PeerId, cause: Error) -> Error {
-        self.watches.check(&mut self.operations);
+        self.watches.check_all(&mut self.operations);
         let Some((peer, io)) = self.peers.with_io(id) else { return cause };
-        let has_unflushed = peer.has_unflushed();
+        let (has_unflushed, given_up) = (peer.has_unflushed(), given_up(peer, &cause));
         peer.link.shut_down(io);
 
         let has_closed = peer.has_closed();
@@ -211,9 +217,10 @@ impl Engine {
             None => cause.context(format_args!("lost the endpoint to {}", peer.info)),
         };
         let error = error.with_peer(peer.info.address);
-        contain_panic(|| match error.kind() {
-            ErrorKind::Protocol => tracing::warn!("{error}"),
-            ErrorKind::Closed => tracing::debug!("{error}"),
+        contain_panic(|| match (given_up, error.kind()) {
+            (Some(what), _) => tracing::warn!("{what}: {error}"),
+            (_, ErrorKind::Protocol) => tracing::warn!("{error}"),
+            (_, ErrorKind::Closed) => tracing::debug!("{error}"),
             _ => tracing::info!("{error}"),
         });
         if has_unflushed && !has_closed {
@@ -262,5 +269,33 @@ impl Engine {
             (Purpose::Posted, _) => self.cancel(operation, error),
             _ => self.operations.fail(operation, error),
         }
+    }
+}
+
+fn has_sent_anything(peer: &Peer) -> bool {
+    let Counters { messages_sent, bytes_sent, atomics, .. } = peer.counters;
+    messages_sent != 0
+        || bytes_sent != 0
+        || atomics != 0
+        || peer.has_backlog()
+        || !peer.is_settled()
+}
+
+/// What will never be delivered if the link stops now, for the log. Its sender may have been told that
+/// it was sent, or have dropped the request.
+fn given_up(peer: &Peer, cause: &Error) -> Option<String> {
+    let messages = peer.outbox.undelivered() + peer.closing.as_ref().map_or(0, |it| it.undelivered);
+    let is_cut_short = peer.closing.as_ref().is_some_and(|closing| {
+        // A peer that hangs up with everything at hand has only left first.
+        let is_unanswered = cause.kind() != ErrorKind::PeerLost || !peer.liveness.silent.is_zero();
+        let is_unsent = !closing.sent || peer.link.is_sending() || peer.link.unsent() > 0;
+        !closing.received && has_sent_anything(peer) && (is_unanswered || is_unsent)
+    });
+    match messages {
+        _ if cause.kind() == ErrorKind::Cancelled => None,
+        0 => {
+            is_cut_short.then(|| "gave up closing, so the peer may lack what was last sent".into())
+        }
+        _ => Some(format!("gave up {messages} messages that were not received")),
     }
 }

@@ -15,7 +15,7 @@ use super::accept::HandshakeEvent;
 use super::peer::PeerId;
 use super::token;
 use crate::error::Result;
-use crate::memory::grant::{Grant, Observer};
+use crate::memory::grant::{Grant, Observer, WordId};
 use crate::protocol::frame::Terms;
 use crate::sys::{EventFd, Interest, Poller, Timer, lock};
 
@@ -37,6 +37,8 @@ pub(crate) enum Mail {
     Registered(PeerId, u32, Arc<Grant>, Box<Result<Terms>>),
     /// This peer's link wants a turn.
     Link(PeerId),
+    /// Another worker has served a signal to this word.
+    Signal(WordId),
 }
 
 pub(crate) struct Mailbox {
@@ -95,6 +97,11 @@ impl Mailbox {
     #[inline(always)]
     pub(crate) fn count_poll(&self) {
         self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
+    /// The count of polls, for comparing with one that is not much older.
+    pub(crate) fn polls(&self) -> u32 {
+        self.polls.load(Relaxed) as u32
     }
 
     pub(crate) fn keep_ticking(&self) {
@@ -170,7 +177,7 @@ impl Observer for Mailbox {
         self.post(Mail::Retired(PeerId(peer), handle));
     }
 
-    fn signalled(&self) {
-        self.mail_bell.ring();
+    fn signalled(&self, word: WordId) {
+        self.post(Mail::Signal(word));
     }
 }

@@ -28,6 +28,7 @@ mod peers;
 mod progress;
 mod remote_access;
 mod requests;
+mod sleep;
 mod watch;
 
 use std::sync::Arc;
@@ -75,7 +76,7 @@ pub(crate) struct Engine {
     handshakes: accept::Handshakes,
     watches: watch::Watches,
     heartbeat: heartbeat::Heartbeat,
-    waiters: entry::Waiters,
+    waiters: sleep::Waiters,
     completions: completions::CompletionQueues,
     /// The first loss, since the worker's last flush, of an endpoint that needed one.
     unflushed_loss: Option<Error>,
@@ -102,7 +103,7 @@ impl Engine {
             handshakes: accept::Handshakes::default(),
             watches: watch::Watches::default(),
             heartbeat: heartbeat::Heartbeat::new(resources.config.peer_timeout),
-            waiters: entry::Waiters::default(),
+            waiters: sleep::Waiters::default(),
             completions: Default::default(),
             unflushed_loss: None,
             scratch: Scratch::default(),

@@ -31,6 +31,8 @@ pub struct OperationId {
 impl OperationId {
     /// For work that nobody waits for.
     pub(crate) const NONE: Self = Self { index: u32::MAX, generation: 0 };
+    /// No other is ordered before it, and none that is in use after [`Self::NONE`].
+    pub(super) const FIRST: Self = Self { index: 0, generation: 0 };
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,13 +82,23 @@ pub(super) enum Orphan {
     Next(OperationId),
 }
 
+/// The engine's lists that must hear of an operation's end, even if its request is dropped.
+#[derive(Default)]
+pub(super) struct Listeners {
+    /// Its place in a completion queue.
+    pub(super) entry: Option<Entry>,
+    /// Whether a thread has gone to sleep until it ends.
+    pub(super) has_follower: bool,
+    /// Whether it waits for a word.
+    pub(super) is_watch: bool,
+}
+
 /// What most operations never need.
 #[derive(Default)]
 pub(super) struct Extra {
     pub(super) waker: Option<Waker>,
     pub(super) has_callback: bool,
-    /// Its place in a completion queue.
-    pub(super) entry: Option<Entry>,
+    pub(super) listeners: Listeners,
     /// The worker's flush that this flush is a part of, and the parts of a worker's flush.
     pub(super) whole: Option<OperationId>,
     pub(super) flushes: Vec<OperationId>,

@@ -111,6 +111,7 @@ impl Engine {
                     self.peers
                         .tell(id, |peer| peer.answer_unpack(request, grant, *terms, &self.mailbox));
                 }
+                Mail::Signal(word) => self.watches.check_word(word, &mut self.operations),
                 Mail::Link(id) => {
                     self.is_busy = true;
                     self.peers.mark_dirty(id);
@@ -129,6 +130,7 @@ impl Engine {
         while let Some(token) = self.peers.io.next_alarm(now) {
             self.review_link(token::peer(token));
         }
+        self.is_busy |= self.watches.on_timer(now, &mut self.operations, &mut self.peers.io);
         for when in [self.beat_if_due(now), self.expire_deadlines(now)].into_iter().flatten() {
             self.peers.io.wake_at(when);
         }

@@ -101,9 +101,9 @@ impl Engine {
     }
 
     /// Tells a mapped region's owner, who sleeps, of a signal.
-    pub(crate) fn notify(&mut self, key: &UnpackedKey) {
+    pub(crate) fn notify(&mut self, key: &UnpackedKey, offset: usize) {
         if self.peers[key.peer].check_key(key).is_ok() {
-            self.peers[key.peer].notify(key);
+            self.peers[key.peer].notify(key, offset);
             self.launch(key.peer, OperationId::NONE);
         }
     }

@@ -3,7 +3,7 @@
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use super::operations::{Completion, Extra, OperationId, Output, Purpose, Retained};
+use super::operations::{Completion, Extra, Listeners, OperationId, Output, Purpose, Retained};
 use super::peer::PeerId;
 use super::peer::control::Frame;
 use super::{Call, Engine};
@@ -54,7 +54,8 @@ impl Engine {
             self.operations.deadlines.remove(&(deadline, id));
         }
         // A dropped request can be freed before it is settled.
-        extra.entry.into_iter().for_each(|entry| self.end_entry(entry));
+        self.tell_listeners(id, std::mem::take(&mut extra.listeners));
+        self.waiters.wakers -= usize::from(extra.waker.is_some());
         let output = extra.output.take();
         if extra.retained.is_some() || extra.waker.is_some() {
             self.leave_for_later(extra);
@@ -62,7 +63,19 @@ impl Engine {
         output
     }
 
-    fn leave_for_later(&mut self, leftover: Extra) {
+    fn tell_listeners(&mut self, id: OperationId, listeners: Listeners) {
+        if let Some(entry) = listeners.entry {
+            self.end_entry(entry);
+        }
+        if listeners.has_follower {
+            self.waiters.wake_followers_of(id);
+        }
+        if listeners.is_watch {
+            self.watches.remove(id);
+        }
+    }
+
+    pub(super) fn leave_for_later(&mut self, leftover: Extra) {
         self.waiters.leftovers.push(leftover);
         self.operations.aftermath = true;
     }
@@ -86,7 +99,8 @@ impl Engine {
             let extra = operation.extra();
             let (waker, orphan, detached) =
                 (extra.waker.take(), extra.orphan.take(), extra.detached);
-            let (entry, flushes) = (extra.entry.take(), std::mem::take(&mut extra.flushes));
+            let (listeners, flushes) =
+                (std::mem::take(&mut extra.listeners), std::mem::take(&mut extra.flushes));
             let has_callback = std::mem::take(&mut extra.has_callback);
             if let Some((whole, error)) = extra.whole.take().map(|it| (it, operation.error.take()))
             {
@@ -95,14 +109,13 @@ impl Engine {
             if has_callback {
                 self.operations.calls.push(Call::Completed(id));
             }
-            if let Some(entry) = entry {
-                self.end_entry(entry);
-            }
+            self.tell_listeners(id, listeners);
             // Those that are left must leave their endpoints' refusals to a later flush.
             for flush in flushes {
                 self.cancel(flush, Error::new(ErrorKind::Cancelled, ""));
             }
             if waker.is_some() {
+                self.waiters.wakers -= 1;
                 self.leave_for_later(Extra { waker, ..Extra::default() });
             }
             if let Some(orphan) = orphan {
@@ -121,6 +134,7 @@ impl Engine {
             Some(operation) => operation.extra().waker.replace(waker),
             None => Some(waker),
         };
+        self.waiters.wakers += usize::from(old.is_none());
         if old.is_some() {
             self.leave_for_later(Extra { waker: old, ..Extra::default() });
         }

@@ -11,7 +11,7 @@ use slab::Slab;
 
 use super::atomic::Update;
 use super::executor::Executor;
-use super::grant::Observer;
+use super::grant::{Observer, WordId};
 use super::registry::{Registered, Registry};
 use super::shared::{Span, SpanMut, Window};
 use crate::config::Config;
@@ -214,17 +214,24 @@ impl Memory {
         lock(&self.marks).remove(offset / 8 - 1);
     }
 
-    /// Wakes the workers that sleep on a word here, but for the one that is calling.
+    #[inline(always)]
+    pub(crate) fn word_id(&self, offset: usize) -> WordId {
+        WordId { memory: std::ptr::from_ref(self).addr(), offset }
+    }
+
+    /// Tells the workers that sleep on a word here of a signal, but for the one that is calling.
     #[inline]
-    pub(crate) fn wake_waiters(&self, caller: &dyn Observer) {
+    pub(crate) fn wake_waiters(&self, offset: usize, caller: &dyn Observer) -> WordId {
+        let word = self.word_id(offset);
         fence(SeqCst);
         if self.sleeper_count.load(Relaxed) != 0 {
             let sleepers = lock(&self.sleepers);
             let others = sleepers
                 .iter()
                 .filter(|(_, sleeper)| !std::ptr::addr_eq(Arc::as_ptr(sleeper), caller));
-            others.for_each(|(_, sleeper)| sleeper.signalled());
+            others.for_each(|(_, sleeper)| sleeper.signalled(word));
         }
+        word
     }
 
     fn count_sleepers(&self, count: usize) {

@@ -28,7 +28,15 @@ use crate::sys::{lock, random};
 pub(crate) trait Observer: Send + Sync {
     /// The grant has ended that was held under this name.
     fn retired(&self, name: (u64, u32));
-    fn signalled(&self);
+    fn signalled(&self, word: WordId);
+}
+
+/// Names a word of a region, for as long as that lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct WordId {
+    /// The address of the region's [`Memory`].
+    pub(crate) memory: usize,
+    pub(crate) offset: usize,
 }
 
 /// A context's live grants.
@@ -48,7 +56,7 @@ pub(crate) struct Grant {
     pub(crate) access: Access,
     pub(crate) len: usize,
     pub(crate) key: Key,
-    offset: usize,
+    pub(crate) offset: usize,
     serial: u64,
     /// Moves the range's address for adapters to a random place. Adapters recycle keys, and a late
     /// operation must not fit the next registration that gets the same one.

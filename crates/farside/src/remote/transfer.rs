@@ -157,7 +157,7 @@ impl<M: Mode> RemoteRegion<M> {
         }
         if let Some(signal) = signal {
             signal.give(target);
-            self.wake_owner(mapped);
+            self.wake_owner(mapped, signal);
         }
         count(&self.info.mapped.puts, pieces.len());
         count(&self.info.mapped.bytes_put, bytes);
@@ -179,15 +179,15 @@ impl<M: Mode> RemoteRegion<M> {
     }
 
     #[inline(always)]
-    fn wake_owner(&self, mapped: &Mapped) {
+    fn wake_owner(&self, mapped: &Mapped, signal: Signal) {
         if mapped.has_sleepers() {
-            self.notify();
+            self.notify(signal.offset);
         }
     }
 
     #[cold]
-    fn notify(&self) {
-        _ = self.worker().enter().map(|mut engine| engine.notify(&self.key));
+    fn notify(&self, offset: usize) {
+        _ = self.worker().enter().map(|mut engine| engine.notify(&self.key, offset));
     }
 
     /// A signal is given by a CPU, whose add does not exclude an adapter's atomics.

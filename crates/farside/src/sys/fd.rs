@@ -89,6 +89,14 @@ pub(crate) struct Fd {
 }
 
 impl Fd {
+    /// The bytes written to a TCP socket that its peer has not acknowledged.
+    pub(crate) fn unacknowledged(&self) -> usize {
+        let mut count: libc::c_int = 0;
+        // SAFETY: the call writes one `int`, or nothing if it fails.
+        unsafe { libc::ioctl(self.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut count) };
+        count.try_into().unwrap_or(0)
+    }
+
     pub(crate) fn new(fd: impl Into<OwnedFd>) -> Self {
         let (fd, creator) = (fd.into(), Creator::now());
         let number = fd.as_raw_fd() as usize;

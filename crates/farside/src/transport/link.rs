@@ -144,6 +144,11 @@ pub(crate) trait Driver {
         false
     }
 
+    /// The bytes that it has taken, and that the peer's host has not confirmed, where they leave unseen.
+    fn unsent(&self) -> usize {
+        0
+    }
+
     /// Closes without frames, if the link has never carried one and would have to be set up for it.
     fn say_goodbye_if_unused(&mut self, io: &mut Io) -> bool {
         false

@@ -10,7 +10,8 @@ use smallbox::{SmallBox, smallbox};
 use super::calls::run_calls;
 use super::{Handle, Keepable, Local, Mode};
 use crate::engine::completions::{Entry, Next};
-use crate::error::{Error, ErrorKind, Failed, Result};
+use crate::engine::operations::OperationId;
+use crate::error::{Error, ErrorKind, Result};
 use crate::request::{Outcome, Request};
 
 /// A set of one worker's requests, of any kinds, that gives an event of the user's type `E` for each
@@ -71,28 +72,14 @@ impl<E, M: Mode> CompletionQueue<E, M> {
 
     /// Takes over a request. `event` is called with its outcome, by whoever takes it from the queue.
     ///
-    /// A request that is another worker's, or is being [watched](Self::watch), is handed back.
+    /// A request that is another worker's, or is being [watched](Self::watch), is an error and is dropped.
     pub fn push<T: Outcome<M>>(
         &self,
         request: Request<T, M>,
         event: impl FnOnce(Result<T, T::Error>) -> E + Keepable<M>,
-    ) -> Result<(), Failed<Request<T, M>>> {
-        let (operation, checked) = (request.operation(), self.check(&request));
-        let mut parts = Some((request, event));
-        let added = checked.and_then(|()| {
-            let mut engine = self.worker.enter()?;
-            // Inside the engine, so that nobody takes the entry before it has its source.
-            M::with(&self.sources, |sources| {
-                let place = sources.vacant_entry();
-                engine.enqueue(Entry { queue: self.number, index: place.key() }, operation)?;
-                place.insert(Source::Request(smallbox!(parts.take())));
-                Ok(())
-            })
-        });
-        match added.err().zip(parts) {
-            Some((error, (buffer, _))) => Err(Failed { error, buffer }),
-            None => Ok(()),
-        }
+    ) -> Result<()> {
+        let operation = self.operation_of(&request)?;
+        self.add(operation, Source::Request(smallbox!(Some((request, event)))))
     }
 
     /// Gives `event` when a request ends that the caller keeps, so as to be able to cancel it. Its
@@ -101,24 +88,27 @@ impl<E, M: Mode> CompletionQueue<E, M> {
     /// The event comes once, even if the request is waited for or dropped meanwhile. It is an error
     /// if the request is another worker's, or is being watched already.
     pub fn watch<T: Outcome<M>>(&self, request: &Request<T, M>, event: E) -> Result<()> {
-        self.check(request)?;
-        // If it is refused, its destructor must run outside the engine.
-        let mut event = Some(event);
-        let mut engine = self.worker.enter()?;
-        M::with(&self.sources, |sources| {
-            let entry = Entry { queue: self.number, index: sources.vacant_key() };
-            engine.enqueue(entry, request.operation())?;
-            event.take().map(|event| sources.insert(Source::Event(event)));
-            Ok(())
-        })
+        self.add(self.operation_of(request)?, Source::Event(event))
     }
 
-    fn check<T: Outcome<M>>(&self, request: &Request<T, M>) -> Result<()> {
-        let text = "the request is another worker's (make a completion queue for each worker)";
-        request
-            .is_of(&self.worker)
-            .then_some(())
-            .ok_or_else(|| Error::new(ErrorKind::InvalidInput, text))
+    fn operation_of<T: Outcome<M>>(&self, request: &Request<T, M>) -> Result<Option<OperationId>> {
+        if !request.is_of(&self.worker) {
+            let text = "the request is another worker's (make a completion queue for each worker)";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        Ok(request.operation())
+    }
+
+    fn add(&self, operation: Option<OperationId>, source: Source<E, M>) -> Result<()> {
+        // If it is refused, its destructor must run outside the engine.
+        let mut source = Some(source);
+        let mut engine = self.worker.enter()?;
+        // Inside the engine, so that nobody takes the entry before it has its source.
+        M::with(&self.sources, |sources| {
+            engine.enqueue(Entry { queue: self.number, index: sources.vacant_key() }, operation)?;
+            source.take().map(|source| sources.insert(source));
+            Ok(())
+        })
     }
 
     /// The next event, if a request has ended. It advances the worker, and never sleeps.

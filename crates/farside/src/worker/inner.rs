@@ -3,20 +3,23 @@
 #![allow(unsafe_code, reason = "is its engine's only owner")]
 
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::calls::UserCode;
 use super::completions::Source;
+use super::crowding::Crowding;
 use super::mode::sealed::Sharing;
 use super::{Mode, Shared};
 use crate::context::Context;
+use crate::engine::operations::OperationId;
 use crate::engine::{Core, Entered};
 use crate::error::Result;
 use crate::sys::EventFd;
+use crate::sys::deadline::Deadline;
 
-/// How long a worker that is dropped waits for peers which take nothing more.
+/// How long a worker that is dropped waits for a silent peer to which it has sent nothing.
 const FAREWELL: Duration = Duration::from_secs(2);
 
 pub type Handle<M> = <M as Sharing>::Ptr<WorkerInner<M>>;
@@ -29,8 +32,9 @@ pub struct WorkerInner<M: Mode> {
     pub(super) workers: AtomicUsize,
     /// For the user's event loop.
     pub(super) bell: OnceLock<Arc<EventFd>>,
-    /// Whether other threads wanted this one's CPU when it last yielded.
-    pub(super) is_crowded: AtomicBool,
+    pub(super) crowding: Crowding,
+    #[cfg(feature = "tokio")]
+    pub(super) driver: OnceLock<super::tokio::Driver>,
     pub(crate) context: Context,
     one_thread: PhantomData<*const ()>,
 }
@@ -49,7 +53,9 @@ impl<M: Mode> WorkerInner<M> {
             user_code: UserCode::default().into(),
             workers: AtomicUsize::new(1),
             bell: OnceLock::new(),
-            is_crowded: AtomicBool::new(false),
+            crowding: Crowding::default(),
+            #[cfg(feature = "tokio")]
+            driver: OnceLock::new(),
             context: context.clone(),
             one_thread: PhantomData,
         })
@@ -75,19 +81,25 @@ impl<M: Mode> WorkerInner<M> {
 
     /// Closes every endpoint, for as long as that gets anywhere.
     fn say_farewell(&self) -> Result<()> {
-        let mut last_busy = Instant::now();
+        // Heartbeats end an endpoint whose close stands still for the peer timeout.
+        let timeout = self.context.config().peer_timeout;
+        let restart = || Deadline::after(timeout.saturating_add(FAREWELL));
+        let mut standstill = restart();
         loop {
             let mut engine = self.enter()?;
-            if engine.close_all() || last_busy.elapsed() >= FAREWELL {
+            if engine.close_all() {
                 return Ok(());
+            } else if engine.poll() {
+                standstill = restart();
+                continue;
             }
-            if engine.poll() {
-                last_busy = Instant::now();
-            } else if let Some(sleep) = engine.lie_down() {
+            let reserve = if engine.has_sent_anything() { Duration::ZERO } else { timeout };
+            let Some(pause) = standstill.pause(reserve) else { return Ok(()) };
+            if let Some(sleep) = engine.lie_down(OperationId::NONE, None) {
                 drop(engine);
-                sleep.until(Some(FAREWELL.saturating_sub(last_busy.elapsed())));
+                sleep.until(Some(pause));
                 if self.enter()?.get_up(sleep) {
-                    last_busy = Instant::now();
+                    standstill = restart();
                 }
             }
         }

@@ -2,6 +2,7 @@
 
 pub(crate) mod calls;
 mod completions;
+mod crowding;
 mod inner;
 mod mode;
 #[cfg(feature = "tokio")]
@@ -18,11 +19,12 @@ use calls::run_calls;
 pub use completions::CompletionQueue;
 pub(crate) use inner::{Handle, WorkerInner};
 pub use mode::{Keepable, Local, Mode, Shared};
-use wait::{Pace, poll_until};
+use wait::{Pace, wait_for};
 
 use crate::connect::{Incoming, ListeningSocket, dial_blocking};
 use crate::context::Context;
 use crate::endpoint::{Endpoint, EndpointId};
+use crate::engine::operations::OperationId;
 use crate::engine::peer::PeerId;
 use crate::error::Result;
 use crate::listener::Listener;
@@ -37,7 +39,8 @@ use crate::{lend, watch};
 /// A set of queues, with the endpoints and listeners that use them. Clones share it.
 ///
 /// Its operations advance while a thread waits on it, and otherwise on the context's service thread.
-/// When its last handle of any kind is dropped it closes its endpoints, and waits for that while peers keep up.
+/// When its last handle of any kind is dropped it closes its endpoints, and waits until what was sent
+/// is delivered. It gives up, with a warning in the log, on a peer that takes nothing for `FARSIDE_PEER_TIMEOUT`.
 ///
 /// ```
 /// use farside::Context;
@@ -201,13 +204,17 @@ impl<M: Mode> Worker<M> {
     /// Does what can be done without waiting, handlers and callbacks too. True if a request has
     /// finished or a message has come since the last call of this or [`wait`](Self::wait).
     pub fn progress(&self) -> Result<bool> {
-        progress::<M>(&self.0)
+        let mut engine = self.0.enter()?;
+        engine.poll();
+        let (has_news, has_calls) = (engine.mark_news_seen(), engine.has_calls());
+        drop(engine);
+        Ok(has_calls && run_calls::<M>(&self.0) || has_news)
     }
 
     /// Calls [`progress`](Self::progress) until it returns true, and sleeps meanwhile. False after `timeout`.
     pub fn wait(&self, timeout: Duration) -> Result<bool> {
         let mut pace = Pace::until(Instant::now().checked_add(timeout));
-        let found = poll_until::<M, _>(&self.0, &mut pace, true, |engine| {
+        let found = wait_for::<M, _>(&self.0, &mut pace, OperationId::NONE, |engine| {
             (engine.mark_news_seen() || engine.has_calls()).then_some(())
         })?;
         run_calls::<M>(&self.0);
@@ -225,14 +232,6 @@ impl<M: Mode> Worker<M> {
     pub fn arm(&self) -> Result<bool> {
         self.0.arm()
     }
-}
-
-fn progress<M: Mode>(worker: &Handle<M>) -> Result<bool> {
-    let mut engine = worker.enter()?;
-    engine.poll();
-    let (has_news, has_calls) = (engine.mark_news_seen(), engine.has_calls());
-    drop(engine);
-    Ok(has_calls && run_calls::<M>(worker) || has_news)
 }
 
 impl<M: Mode> WorkerInner<M> {

@@ -10,6 +10,7 @@ mod job;
 mod joining;
 mod lab;
 mod launchers;
+mod leaving;
 mod mixed_forms;
 mod namespaces;
 mod numbers;

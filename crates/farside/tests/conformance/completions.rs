@@ -84,8 +84,8 @@ fn a_queue_takes_requests_of_any_kind(transport: Transport) {
             assert_eq!(events, [1, 5, 9, LONG]);
 
             let strange = user.context.worker().unwrap().start_recv(1, vec![0u8]);
-            let refused = queue.push(strange, |_| 0).unwrap_err();
-            assert_error(queue.watch(&refused.buffer, 0), InvalidInput, &["another worker"]);
+            assert_error(queue.watch(&strange, 0), InvalidInput, &["another worker"]);
+            assert_error(queue.push(strange, |_| 0), InvalidInput, &["another worker"]);
             assert!(queue.is_empty());
         },
     );

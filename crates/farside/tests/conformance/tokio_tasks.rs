@@ -3,16 +3,20 @@
 use std::time::Duration;
 
 use farside::{Access, Atomic, Endpoint, ErrorKind, Message, Result, Shared, Transport, Worker};
+use tokio::runtime::Builder;
 use tokio::task::JoinSet;
 
-use crate::cases::{KIB, LONG, rounds};
+use crate::cases::{KIB, LONG, MOMENT, rounds};
+use crate::event_loops::block_on;
 use crate::on_every_transport;
-use crate::support::{Process, Test, assert_error, assert_same, pattern};
+use crate::support::{Process, Test, assert_error, assert_same, eventually, pattern};
 
 on_every_transport!(
     spawned_tasks_share_an_endpoint,
     a_receive_that_loses_a_select_loses_no_message,
     handlers_run_while_no_task_awaits,
+    requests_end_wherever_they_are_awaited,
+    an_idle_service_sleeps,
 );
 
 /// Runs `part` on each end of a connection that spawned tasks have made.
@@ -21,7 +25,7 @@ fn on_tokio(
     part: impl AsyncFnOnce(&Process, Worker<Shared>, Endpoint<Shared>) -> Result<()>,
 ) {
     Test::on(transport).run(2, |process| {
-        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        let mut runtime = Builder::new_multi_thread();
         runtime.worker_threads(3).enable_all().build().unwrap().block_on(async {
             let worker = process.context().tokio_worker().unwrap();
             let listener = (process.rank == 0).then(|| process.listen(&worker));
@@ -133,6 +137,61 @@ fn handlers_run_while_no_task_awaits(transport: Transport) {
                 );
             }
         }
+        Ok(())
+    });
+}
+
+/// The answers come after pauses that find each way of polling at each step of giving up.
+fn requests_end_wherever_they_are_awaited(transport: Transport) {
+    let count = rounds(240);
+    let ask = move |endpoint: Endpoint<Shared>| async move {
+        for round in 0..count {
+            let pause = [0u64, 10, 100, 190, 210, 1500][round % 6];
+            let word = endpoint.start_send(1, vec![pause]).await.unwrap();
+            assert_eq!(endpoint.start_recv(1, word).await.unwrap().buffer, [pause]);
+        }
+    };
+    Test::on(transport).run(2, |process| {
+        if process.rank == 0 {
+            let listener = process.listen(&process.context().worker().unwrap());
+            for _ in 0..2 {
+                let (endpoint, mut pause) = (listener.accept().unwrap(), [0u64]);
+                while endpoint.recv(1, &mut pause).is_ok() {
+                    let start = std::time::Instant::now();
+                    while start.elapsed() < Duration::from_micros(pause[0]) {}
+                    endpoint.send(1, &pause).unwrap();
+                }
+            }
+            return;
+        }
+        let address = process.peer(0).hear_text();
+        for mut builder in [Builder::new_current_thread(), Builder::new_multi_thread()] {
+            let runtime = builder.build().unwrap();
+            let worker = runtime.block_on(async { process.context().tokio_worker().unwrap() });
+            let endpoint = worker.connect(&address).unwrap();
+            runtime.block_on(ask(endpoint.clone()));
+            runtime.block_on(runtime.spawn(ask(endpoint.clone()))).unwrap();
+            block_on(ask(endpoint.clone()));
+            drop(runtime);
+            block_on(ask(endpoint));
+        }
+    });
+}
+
+fn an_idle_service_sleeps(transport: Transport) {
+    on_tokio(transport, async |_, worker, endpoint| {
+        worker.on_message(1, drop)?;
+        let idle = tokio::spawn(endpoint.start_recv(2, vec![0u8]));
+        endpoint.start_send(1, vec![0u8]).await?;
+        endpoint.start_recv(1, vec![0u8]).await?;
+        let clock = || rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime);
+        let cpu_time = || Duration::try_from(clock()).unwrap();
+        eventually("no thread polls", || {
+            let before = cpu_time();
+            std::thread::sleep(4 * MOMENT);
+            cpu_time() - before < 4 * MOMENT / 100
+        });
+        idle.abort();
         Ok(())
     });
 }

@@ -8,7 +8,7 @@ use crate::collective::executor::{Blocked, Turn};
 use crate::collective::tuning::{HOOKED_SLEEP, LONGEST_SLEEP};
 use crate::error::{Result, caught};
 use crate::worker::Shared;
-use crate::worker::wait::{Pace, poll_until, watch_until};
+use crate::worker::wait::{Pace, wait_for, watch_until};
 
 /// The last to leave hands the remaining calls to the service thread.
 struct Waiter<'a>(&'a Queue);
@@ -81,7 +81,7 @@ impl Queue {
                 watch_until(worker, pace, || segment.is_ready(awaited) || has_moved(), sleep)
             }
             (Blocked::Operation(operation), _) => {
-                let found = poll_until::<Shared, _>(worker, pace, true, |engine| {
+                let found = wait_for::<Shared, _>(worker, pace, operation, |engine| {
                     engine.is_done(operation).then_some(())
                 });
                 matches!(found, Ok(Some(())))

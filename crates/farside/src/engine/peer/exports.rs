@@ -17,6 +17,7 @@ use crate::engine::operations::OperationId;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::access::{Access, check_bounds, check_word};
 use crate::memory::atomic::{Operator, Signal, Update};
+use crate::memory::grant::WordId;
 use crate::memory::grant::{Grant, Hold};
 use crate::memory::key::Key;
 use crate::memory::shared::Span;
@@ -129,24 +130,25 @@ impl Peer {
         Ok(())
     }
 
+    /// Returns the word that has changed.
     pub(in crate::engine) fn serve_signal(
         &mut self,
         header: Header,
         worker: &Mailbox,
-    ) -> Result<()> {
+    ) -> Result<Option<WordId>> {
         if header.is(Kind::Notify) {
-            self.exports.granted(&header, Access::WRITE, 0)?.0.memory.wake_waiters(worker);
-            return Ok(());
+            let (grant, offset) = self.exports.granted(&header, Access::WRITE, 0)?;
+            return Ok(Some(grant.memory.wake_waiters(grant.offset + offset, worker)));
         }
         let (grant, offset) = self.exports.granted_word(&header, Access::WRITE, 8)?;
         let adds = header.flags() & flag::OPERATOR == Operator::Add as u8;
         let signal =
             if adds { Signal::add(offset, header.c) } else { Signal::set(offset, header.c) };
-        match grant.with(|span| signal.give(span)) {
-            Some(_) => grant.memory.wake_waiters(worker),
-            None => self.refuse_use(header.handle(), Refusal::Stale, ""),
+        if grant.with(|span| signal.give(span)).is_some() {
+            return Ok(Some(grant.memory.wake_waiters(grant.offset + offset, worker)));
         }
-        Ok(())
+        self.refuse_use(header.handle(), Refusal::Stale, "");
+        Ok(None)
     }
 
     pub(in crate::engine) fn serve_flush(&mut self, header: Header) {

@@ -10,6 +10,8 @@ pub(in crate::engine) struct Liveness {
     /// Whether a piece has come since the last heartbeat, and since the last tick.
     pub(in crate::engine) heard: (bool, bool),
     activity_before: u64,
+    /// The link's unsent bytes at the last heartbeat of a close.
+    unsent: usize,
     /// For how long nothing has come, and for how long a close has stood still.
     pub(in crate::engine) silent: Duration,
     pub(in crate::engine) stalled: Duration,
@@ -29,6 +31,13 @@ impl Liveness {
         let is_due = since + period > self.ping_every;
         self.since_ping = if is_due { Duration::ZERO } else { since };
         is_due
+    }
+
+    /// Counts it as activity, and says so, if the link has fewer unsent bytes than last time.
+    pub(in crate::engine) fn count_unsent(&mut self, unsent: usize) -> bool {
+        let has_drained = unsent < replace(&mut self.unsent, unsent);
+        self.activity += u64::from(has_drained);
+        has_drained
     }
 
     pub(in crate::engine) fn count_time(

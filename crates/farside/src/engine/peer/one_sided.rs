@@ -293,7 +293,7 @@ impl Peer {
             (None, Some(mapped)) if mapped.is_live() => {
                 signal.give(mapped.for_put());
                 if mapped.has_sleepers() {
-                    self.notify(key);
+                    self.notify(key, signal.offset);
                 }
                 operations.finish_part(id);
             }
@@ -305,8 +305,8 @@ impl Peer {
     }
 
     /// Tells a mapped region's owner, who sleeps, of a signal.
-    pub(in crate::engine) fn notify(&mut self, key: &UnpackedKey) {
-        self.request(Frame::bare(Header::with(Kind::Notify, key.handle())));
+    pub(in crate::engine) fn notify(&mut self, key: &UnpackedKey, offset: usize) {
+        self.request(Frame::bare(Header::new(Kind::Notify, [key.handle(), offset as u64, 0])));
     }
 }
 

@@ -198,6 +198,10 @@ impl Driver for TcpLink {
         true
     }
 
+    fn unsent(&self) -> usize {
+        self.output.len() - self.written + self.socket.unacknowledged()
+    }
+
     fn on_ready(&mut self, io: &mut Io, events: Interest) -> Result<Ready> {
         if events.contains(Interest::OUT) {
             io.poller.change(&*self.socket, self.token, Interest::IN);
