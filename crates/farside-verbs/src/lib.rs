@@ -57,6 +57,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use event::AsyncEvent;
 pub use fork::{ForkSafety, fork_safety};
 pub use gid::{Gid, GidEntry};
+pub use locked::pinned_bytes;
 pub use memory::{Access, Buffer, ExposedMemory, RemoteAddress};
 pub use path::{Path, PortAddress};
 pub use port::Port;

@@ -29,7 +29,9 @@ fn locked_memory_limit() -> Option<u64> {
     (limit.rlim_cur != libc::RLIM_INFINITY).then_some(limit.rlim_cur)
 }
 
-fn pinned_bytes() -> Option<u64> {
+/// How much of this process's memory is pinned, by the kernel's count. That is what the locked-memory
+/// limit applies to.
+pub fn pinned_bytes() -> Option<u64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmPin:"))?;
     Some(line.split_whitespace().next()?.parse::<u64>().ok()? << 10)

@@ -3,18 +3,18 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use crate::connect::{Connection, Incoming, PassedOver};
 use crate::engine::operations::Output;
-use crate::engine::peer::{Counters, Info, PeerId};
+use crate::engine::peer::{Counters, EndpointId, Info, PeerId};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::atomic::Until;
 use crate::memory::key::Key;
 use crate::memory::local::{Owned, Sink, Source};
 use crate::memory::shared::Span;
+use crate::memory::spans::Spans;
 use crate::message::{self, Envelope, Received, Tag, USER_SPACE};
-use crate::protocol::frame::LONGEST_ACTIVE_HEADER;
+use crate::protocol::heading::Heading;
 use crate::protocol::transport::Transport;
 use crate::region::Region;
 use crate::remote::RemoteRegion;
@@ -23,16 +23,6 @@ use crate::route::Path;
 use crate::transport::counts::RailCounters;
 use crate::worker::{Handle, Local, Mode};
 use crate::{lend, watch};
-
-/// Names an endpoint. No other endpoint of this process ever gets the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct EndpointId(pub(crate) u64);
-
-impl From<EndpointId> for u64 {
-    fn from(id: EndpointId) -> Self {
-        id.0
-    }
-}
 
 /// A connection to a peer. Clones share it.
 ///
@@ -108,16 +98,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// What it has done so far. Threads that use one mapped region at the same time may miss counts.
     pub fn counters(&self) -> Counters {
-        let mut counters =
-            self.0.worker.enter().map(|engine| engine.counters(self.0.id)).unwrap_or_default();
-        let mapped = &self.0.info.mapped;
-        counters.puts += mapped.puts.load(Relaxed);
-        counters.gets += mapped.gets.load(Relaxed);
-        counters.atomics += mapped.atomics.load(Relaxed);
-        counters.bytes_sent += mapped.bytes_put.load(Relaxed);
-        counters.bytes_received =
-            counters.bytes_received.wrapping_add(mapped.bytes_got.load(Relaxed));
-        counters
+        self.0.worker.enter().map(|engine| engine.counters(self.0.id)).unwrap_or_default()
     }
 
     /// The error that a new operation would get, if the endpoint is closed or lost.
@@ -164,15 +145,29 @@ impl<M: Mode> Endpoint<M> {
         self.start_send_in(USER_SPACE, tag, data)
     }
 
+    /// As [`send`](Self::send), with a number beside the bytes. It arrives as [`Envelope::immediate`].
+    pub fn send_with(&self, tag: u64, immediate: u64, data: &(impl Source + ?Sized)) -> Result<()> {
+        let heading = Heading::tagged(USER_SPACE, tag, Some(immediate));
+        lend::borrowed::<M, false>(&self.0.worker, data.span(), |engine, data| {
+            engine.send_tagged(self.0.id, heading, data)
+        })
+        .map(drop)
+    }
+
+    /// Starts a [`send_with`](Self::send_with).
+    #[inline]
+    pub fn start_send_with<B: Owned>(&self, tag: u64, immediate: u64, data: B) -> Request<B, M> {
+        let heading = Heading::tagged(USER_SPACE, tag, Some(immediate));
+        lend::source(&self.0.worker, data, |engine, data| {
+            engine.send_tagged(self.0.id, heading, data)
+        })
+    }
+
     /// Receives a message from this peer into the start of `buffer`. Messages that came before the
     /// endpoint ended can still be received.
     #[inline(always)]
     pub fn recv(&self, tag: impl Into<Tag>, buffer: &mut (impl Sink + ?Sized)) -> Result<Envelope> {
-        message::recv::<M>(
-            &self.0.worker,
-            tag.into().pattern(USER_SPACE, self.0.id),
-            buffer.span_mut(),
-        )
+        message::recv::<M>(&self.0.worker, tag.into(), self.0.id, buffer.span_mut())
     }
 
     /// Starts a [`recv`](Self::recv). If the request is dropped, its message goes to the next receive.
@@ -217,16 +212,8 @@ impl<M: Mode> Endpoint<M> {
         handler: u16,
         header: &[u8],
     ) -> impl FnOnce(&mut crate::engine::Engine, Span<'static>) -> crate::engine::Started {
-        move |engine, payload| {
-            if header.len() > LONGEST_ACTIVE_HEADER {
-                let text = format!(
-                    "a header may have {LONGEST_ACTIVE_HEADER} bytes, not {} (put the rest in the payload)",
-                    header.len()
-                );
-                return Err(Error::new(ErrorKind::LimitExceeded, text));
-            }
-            engine.send_active(self.0.id, handler, header, payload)
-        }
+        let heading = Heading::active(handler, None);
+        move |engine, payload| engine.send_joined(self.0.id, heading, header, Spans::One(payload))
     }
 
     /// Waits until every put and atomic started so far has taken effect at the peer. It fails if
@@ -304,7 +291,7 @@ impl<M: Mode> Endpoint<M> {
         tag: impl Into<Tag>,
         buffer: B,
     ) -> Request<Received<B>, M> {
-        message::start_recv(&self.0.worker, tag.into().pattern(space, self.0.id), buffer)
+        message::start_recv(&self.0.worker, tag.into(), space, self.0.id, buffer)
     }
 
     /// What errors call the peer, such as "rank 3". Only the first name counts.
@@ -316,7 +303,7 @@ impl<M: Mode> Endpoint<M> {
 outcome!(Endpoint<M>, |completion, worker| match completion.into_output() {
     Output::Endpoint(info) => Ok(Endpoint::new(worker, info)),
     Output::Caller(_, incoming) => Endpoint::accept(worker, incoming),
-    Output::UnpackedKey(_) => unreachable!("a connect or an accept brings no key"),
+    _ => unreachable!("a connect or an accept brings an endpoint or a caller"),
 });
 
 impl<M: Mode> Drop for EndpointInner<M> {

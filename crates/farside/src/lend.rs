@@ -5,9 +5,11 @@
 
 use crate::engine::operations::Completion;
 use crate::engine::{Engine, Started};
-use crate::error::Result;
-use crate::memory::local::{Owned, Sink};
+use crate::error::{Failed, Result};
+use crate::memory::local::{List, Owned, Sink, Source};
 use crate::memory::shared::{Span, SpanMut};
+use crate::memory::spans::Spans;
+use crate::request::sealed::Finish;
 use crate::request::{Outcome, Request};
 use crate::worker::wait::{Abandon, Pace};
 use crate::worker::{Handle, Mode};
@@ -74,11 +76,11 @@ pub(crate) fn nothing<M: Mode>(
 
 /// Starts an operation that reads `buffer`.
 #[inline(always)]
-pub(crate) fn source<B: Owned, M: Mode>(
+pub(crate) fn source<B: Owned, T: Outcome<M, Held = B>, M: Mode>(
     worker: &Handle<M>,
     buffer: B,
     begin: impl FnOnce(&mut Engine, Span<'static>) -> Started,
-) -> Request<B, M> {
+) -> Request<T, M> {
     Request::start(worker, buffer, |engine, buffer: &mut B| {
         // SAFETY: an owned buffer's bytes do not move, and the request keeps it untouched until the operation is done.
         begin(engine, unsafe { buffer.span().extend() })
@@ -96,4 +98,69 @@ pub(crate) fn sink<B: Owned + Sink, T: Outcome<M, Held = B>, M: Mode>(
         // SAFETY: as in `source`.
         begin(engine, unsafe { buffer.span_mut().extend() })
     })
+}
+
+/// As [`borrowed`], for an operation that reads a list.
+pub(crate) fn borrowed_sources<M: Mode>(
+    worker: &Handle<M>,
+    list: &[impl Source],
+    begin: impl FnOnce(&mut Engine, Spans) -> Started,
+) -> Result<Completion> {
+    // SAFETY: the operation ends before this call does.
+    let spans = list.iter().map(|buffer| unsafe { buffer.span().extend() }).collect();
+    nothing::<M>(worker, |engine| begin(engine, spans))
+}
+
+/// As [`borrowed`], for an operation that writes a list.
+pub(crate) fn borrowed_sinks<M: Mode>(
+    worker: &Handle<M>,
+    list: &mut [impl Sink],
+    begin: impl FnOnce(&mut Engine, Spans<true>) -> Started,
+) -> Result<Completion> {
+    // SAFETY: the operation ends before this call does.
+    let spans = list.iter_mut().map(|buffer| unsafe { buffer.span_mut().extend() }).collect();
+    nothing::<M>(worker, |engine| begin(engine, spans))
+}
+
+/// Starts an operation that reads `list`.
+pub(crate) fn sources<B: Owned, M: Mode>(
+    worker: &Handle<M>,
+    list: List<B>,
+    begin: impl FnOnce(&mut Engine, Spans) -> Started,
+) -> Request<List<B>, M> {
+    Request::start(worker, list, |engine, list: &mut List<B>| {
+        // SAFETY: as in `source`.
+        begin(engine, list.0.iter().map(|buffer| unsafe { buffer.span().extend() }).collect())
+    })
+}
+
+/// Starts an operation that writes `list`.
+pub(crate) fn sinks<B: Owned + Sink, T: Outcome<M, Held = List<B>>, M: Mode>(
+    worker: &Handle<M>,
+    list: List<B>,
+    begin: impl FnOnce(&mut Engine, Spans<true>) -> Started,
+) -> Request<T, M> {
+    Request::start(worker, list, |engine, list: &mut List<B>| {
+        // SAFETY: as in `source`.
+        begin(
+            engine,
+            list.0.iter_mut().map(|buffer| unsafe { buffer.span_mut().extend() }).collect(),
+        )
+    })
+}
+
+impl<M: Mode, B: Owned> Finish<M> for List<B> {
+    type Held = Self;
+    type Failure = Failed<Self>;
+
+    fn finish(
+        buffer: Self,
+        result: Result<Completion>,
+        _: &Handle<M>,
+    ) -> Result<Self, Failed<Self>> {
+        match result {
+            Ok(_) => Ok(buffer),
+            Err(error) => Err(Failed { error, buffer }),
+        }
+    }
 }

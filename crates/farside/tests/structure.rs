@@ -33,6 +33,7 @@ const UNSAFE: &[&str] = &[
     "collective::segment::memory",
     "engine::entry",
     "engine::inbound",
+    "engine::inbox::dropped",
     "lend",
     "memory::allocator",
     "memory::backing",

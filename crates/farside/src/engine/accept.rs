@@ -80,7 +80,7 @@ impl Listening {
 impl Engine {
     pub(crate) fn connect(&mut self, address: &str, data: &[u8]) -> Result<OperationId> {
         let (operation, report) =
-            (self.operations.begin(PeerId::NONE, Purpose::Waiting), self.reporter());
+            (self.operations.begin(PeerId::NONE, Purpose::Connect), self.reporter());
         let deliver = move |outcome: Result<Connection>| {
             report(HandshakeEvent::Connected(operation, outcome.map(Box::new)))
         };
@@ -108,7 +108,7 @@ impl Engine {
     }
 
     pub(crate) fn await_caller(&mut self, number: u64) -> OperationId {
-        let operation = self.operations.begin(PeerId::NONE, Purpose::Waiting);
+        let operation = self.operations.begin(PeerId::NONE, Purpose::Accept);
         if let Some(Listening { waiters, .. }) = self.handshakes.listeners.get_mut(&number) {
             // Sweeping out cancelled waits only before the queue grows keeps the cost linear.
             if waiters.len() == waiters.capacity() {

@@ -14,14 +14,25 @@ pub(crate) enum Call {
 
 #[derive(Default)]
 pub(super) struct Calls {
-    due: VecDeque<Call>,
+    /// An operation, or else the active message whose turn it is by then.
+    due: VecDeque<Option<OperationId>>,
+    /// How many of those are for messages.
+    messages: usize,
     /// Whether a thread is running them.
     is_running: bool,
 }
 
 impl Calls {
-    pub(super) fn push(&mut self, call: Call) {
-        self.due.push_back(call);
+    pub(super) fn push(&mut self, operation: OperationId) {
+        self.due.push_back(Some(operation));
+    }
+
+    /// Another active message has come, and `count` are waiting now.
+    pub(super) fn ensure_messages(&mut self, count: usize) {
+        if self.messages < count {
+            self.messages += 1;
+            self.due.push_back(None);
+        }
     }
 }
 
@@ -37,7 +48,15 @@ impl Engine {
     }
 
     pub(crate) fn next_call(&mut self) -> Option<Call> {
-        self.operations.calls.due.pop_front()
+        loop {
+            if let Some(operation) = self.operations.calls.due.pop_front()? {
+                return Some(Call::Completed(operation));
+            }
+            self.operations.calls.messages -= 1;
+            if let Some(number) = self.inbox.next_active() {
+                return Some(Call::Message(number));
+            }
+        }
     }
 
     pub(crate) fn end_calls(&mut self) {

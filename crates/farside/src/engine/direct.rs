@@ -63,7 +63,7 @@ impl Engine {
             self.peers.send_credit(id, credit, 0);
             self.take_turns();
         }
-        Completion { value: len as u64, tag, source: id.0, output: None }
+        Completion { value: len as u64, tag, source: id.0, immediate: None, output: None }
     }
 }
 

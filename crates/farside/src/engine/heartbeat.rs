@@ -39,6 +39,7 @@ impl Engine {
             let ids = self.peers.live_ids();
             (self.heartbeat.last, self.peers.io.last_beat) =
                 ((!ids.is_empty()).then_some(now), now);
+            self.inbox.tidy();
             // Time during which this process was stopped is not the peers' silence.
             ids.into_iter().for_each(|id| self.beat(id, (now - last).min(2 * period)));
         }
@@ -77,6 +78,7 @@ impl Engine {
         if let Some(spare) = peer.outbox.credit.spare() {
             peer.reply(Frame::bare(Header::with(Kind::Return, spare as u64)));
         }
+        peer.end_holding_if_done();
         // Any shm peer can spoil the doorbell, so it is not relied on for longer than this.
         let wants_look = peer.link.has_piece() || peer.has_backlog();
         if pings || peer.is_waiting() {

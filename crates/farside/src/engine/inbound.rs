@@ -3,7 +3,7 @@
 #![allow(unsafe_code, reason = "handles a piece in place, while its link keeps it")]
 
 use super::Engine;
-use super::inbox::Eager;
+use super::inbox::{Eager, Inbox};
 use super::peer::PeerId;
 use super::peer::payload::{Payload, Target};
 use super::peer::turn::TURN;
@@ -125,10 +125,17 @@ impl Engine {
             Kind::Withdraw => inbox.on_withdraw(id, header.a as u32, peers),
             Kind::Want => {
                 let credit = peer.offers.window.answer(amount, &mut inbox.budget);
+                if !peer.offers.window.covers(amount) {
+                    inbox.warn_if_full(peers);
+                }
                 peers.send_credit(id, credit, flag::ANSWER);
             }
             Kind::Credit => peer.outbox.credit.receive(amount, header.flags() & flag::ANSWER != 0),
             Kind::Return => peer.offers.window.take_back(amount, &mut inbox.budget)?,
+            Kind::Holding => inbox.on_holding(id, header.a != 0, peers),
+            Kind::Seek => peer.on_seek(header)?,
+            Kind::Matched => peer.on_matched(header, operations)?,
+            Kind::Unanswered => Inbox::on_unanswered(id, header, peers, operations),
             Kind::Put => target = peer.serve_put(header, bytes)?,
             Kind::Get => peer.serve_get(header)?,
             Kind::Data => target = Some(peer.on_data(header, operations)?),

@@ -77,7 +77,9 @@ impl Engine {
     }
 
     fn forget(&mut self, id: PeerId) {
-        self.inbox.drop_lost(id, &self.peers.slab.remove(id.index()).offers.lost);
+        self.forgotten = self.forgotten.plus(&self.counters(id));
+        let lost = self.peers.slab.remove(id.index()).offers.lost;
+        self.inbox.drop_lost(id, &lost, &mut self.peers);
     }
 
     pub(crate) fn check(&self, id: PeerId) -> Result<()> {
@@ -88,6 +90,7 @@ impl Engine {
         let peer = &self.peers[id];
         let LinkCounts { posts, work_requests, inlined, signalled, .. } = peer.link.counts();
         Counters { posts, work_requests, inlined, signalled, ..peer.counters }
+            .plus(&peer.info.mapped.load())
     }
 
     pub(crate) fn rails(&self, id: PeerId) -> Vec<RailCounters> {
@@ -230,7 +233,7 @@ impl Engine {
         peer.offers.window.close(&mut self.inbox.budget);
         peer.clear();
         if let Some(partial) = peer.payload.abandon() {
-            self.inbox.discard(partial, &mut self.peers, &mut self.operations);
+            self.inbox.abandon(partial);
         }
         self.inbox.void_offers(id, &error, &mut self.peers);
         self.operations

@@ -21,6 +21,7 @@ mod inbox;
 mod lifecycle;
 pub(crate) mod mailbox;
 mod messages;
+pub(crate) mod metrics;
 pub(crate) mod operations;
 mod outbound;
 pub(crate) mod peer;
@@ -29,12 +30,14 @@ mod progress;
 mod remote_access;
 mod requests;
 mod sleep;
+pub(crate) mod unfinished;
 mod watch;
 
 use std::sync::Arc;
 
 pub(crate) use calls::Call;
 pub(crate) use entry::{Core, Entered};
+pub(crate) use inbox::Selection;
 use mailbox::Mailbox;
 use operations::{OperationId, Operations};
 pub(crate) use remote_access::Transfer;
@@ -81,6 +84,8 @@ pub(crate) struct Engine {
     /// The first loss, since the worker's last flush, of an endpoint that needed one.
     unflushed_loss: Option<Error>,
     scratch: Scratch,
+    /// The sum of the counters of all endpoints that are gone.
+    forgotten: peer::Counters,
     /// Whether the poll at hand has done anything.
     is_busy: bool,
 }
@@ -107,6 +112,7 @@ impl Engine {
             completions: Default::default(),
             unflushed_loss: None,
             scratch: Scratch::default(),
+            forgotten: peer::Counters::default(),
             is_busy: false,
             resources,
             mailbox,

@@ -19,6 +19,8 @@ use super::peer::{Info, PeerId};
 use crate::connect::Incoming;
 use crate::error::Error;
 use crate::memory::shared::{Span, SpanMut};
+use crate::memory::spans::Spans;
+use crate::protocol::frame::{join, split};
 use crate::protocol::matching::Label;
 
 /// Names an operation. A later one in the same place has another generation.
@@ -33,22 +35,57 @@ impl OperationId {
     pub(crate) const NONE: Self = Self { index: u32::MAX, generation: 0 };
     /// No other is ordered before it, and none that is in use after [`Self::NONE`].
     pub(super) const FIRST: Self = Self { index: 0, generation: 0 };
+
+    /// The form in which a call's id travels.
+    pub(super) fn to_word(self) -> u64 {
+        join(self.index, self.generation)
+    }
+
+    pub(super) fn from_word(word: u64) -> Self {
+        let (index, generation) = split(word);
+        Self { index, generation }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Purpose {
-    /// Anything that needs no special care.
+    /// Something that code outside the engine carries out.
     Plain,
+    Send,
+    /// A send, with one more part for its reply.
+    Call,
+    Put,
+    Get,
+    Atomic,
+    Flush,
+    Unpack,
     /// A receive that waits for a message.
     Posted,
     /// A receive that has its message.
     Matched,
-    /// A wait for a word or a caller, which is pointless once nobody hears of it.
+    /// Such a receive that was dropped. No adapter begins to write its buffer any more.
+    Dropped,
+    /// The receive of a message that the user has claimed.
+    Claimed,
+    Connect,
+    Accept,
+    /// A wait for a word.
     Waiting,
     /// A wait for the endpoint to end, in whatever way.
     Ending,
     /// A wait for a close, which fails unless everything was delivered.
     Closing,
+}
+
+/// What a receive does with its message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Takes {
+    /// All its bytes, or else it fails.
+    Whole,
+    /// As many bytes as fit.
+    Prefix,
+    /// No bytes: it gives the message itself.
+    Claim,
 }
 
 /// What an operation made.
@@ -58,6 +95,8 @@ pub enum Output {
     UnpackedKey(Arc<UnpackedKey>),
     /// With its listener's number.
     Caller(u64, Incoming),
+    /// A message that is claimed, by its number in the inbox.
+    Message(u32),
 }
 
 /// What a finished operation reports.
@@ -67,6 +106,7 @@ pub struct Completion {
     pub(crate) value: u64,
     pub(crate) tag: u64,
     pub(crate) source: u64,
+    pub(crate) immediate: Option<u64>,
     pub(crate) output: Option<Box<Output>>,
 }
 
@@ -112,6 +152,11 @@ pub(super) struct Extra {
     pub(super) stop: Option<Error>,
     /// A send's offer that is not accepted yet.
     pub(super) offer: Option<u32>,
+    /// A send's number among the messages that are held back.
+    pub(super) held_back: Option<u32>,
+    pub(super) awaits_reply: bool,
+    /// A receive's buffers, if it has a list of them.
+    pub(super) list: Option<Spans<true>>,
     pub(super) output: Option<Box<Output>>,
 }
 
@@ -135,8 +180,12 @@ pub(super) struct Operation {
     pub(super) value: u64,
     /// A receive's buffer, and then its message's label and place in time.
     pub(super) sink: SpanMut<'static>,
+    pub(super) takes: Takes,
     pub(super) label: Label,
+    pub(super) immediate: Option<u64>,
     pub(super) arrival: u64,
+    /// No byte of the buffer beyond this has been written.
+    pub(super) filled: usize,
     pub(super) error: Option<Error>,
     extra: Extra,
 }
@@ -150,6 +199,16 @@ impl Operation {
     /// Why it is being cancelled, if it is.
     pub(super) fn stop(&self) -> Option<&Error> {
         self.extra.stop.as_ref()
+    }
+
+    /// Where a receive puts its message.
+    pub(super) fn sinks(&self) -> Spans<true> {
+        self.extra.list.clone().unwrap_or(Spans::One(self.sink))
+    }
+
+    /// What it has besides, to look at.
+    pub(super) fn extras(&self) -> &Extra {
+        &self.extra
     }
 
     pub(super) fn extra(&mut self) -> &mut Extra {
@@ -188,10 +247,23 @@ impl Operations {
     }
 
     #[inline(always)]
-    pub(super) fn begin_receive(&mut self, source: PeerId, sink: SpanMut<'static>) -> OperationId {
+    pub(super) fn begin_receive(
+        &mut self,
+        source: PeerId,
+        sink: SpanMut<'static>,
+        takes: Takes,
+    ) -> OperationId {
         let id = self.begin(source, Purpose::Posted);
-        self.operations[id.index as usize].sink = sink;
+        let operation = &mut self.operations[id.index as usize];
+        (operation.sink, operation.takes) = (sink, takes);
         id
+    }
+
+    /// The place for all of a message of `len` bytes, if the posted receive has one in one piece.
+    #[inline(always)]
+    pub(super) fn room_for(&self, receive: u32, len: usize) -> Option<SpanMut<'static>> {
+        let operation = &self.operations[receive as usize];
+        operation.sink.get(0, len).filter(|_| operation.takes != Takes::Claim)
     }
 
     /// Has a receive end with the peer whose message it has matched.
@@ -245,8 +317,11 @@ impl Operations {
             peer: PeerId::NONE,
             value: 0,
             sink: Span::EMPTY,
+            takes: Takes::Whole,
             label: Label::default(),
+            immediate: None,
             arrival: 0,
+            filled: 0,
             error: None,
             extra: Extra::default(),
         });
@@ -266,10 +341,22 @@ impl Operations {
         self.get(id).filter(|operation| operation.state == State::Pending)
     }
 
+    /// As [`Self::pending`], to look at.
+    pub(super) fn peek(&self, id: OperationId) -> Option<&Operation> {
+        let operation = self.operations.get(id.index as usize)?;
+        (operation.generation == id.generation && operation.state == State::Pending)
+            .then_some(operation)
+    }
+
     /// The present use of an operation that is not free.
     #[inline(always)]
     pub(super) fn id_at(&self, index: u32) -> OperationId {
         OperationId { index, generation: self.operations[index as usize].generation }
+    }
+
+    pub(super) fn unfinished(&self) -> impl Iterator<Item = (OperationId, &Operation)> {
+        let all = (0..).zip(&self.operations).filter(|(_, it)| it.state == State::Pending);
+        all.map(|(index, operation)| (self.id_at(index), operation))
     }
 
     /// The operations that must end with a peer.
@@ -306,11 +393,11 @@ impl Operations {
         }
     }
 
-    /// Ends an operation with what it made, or hands that back if the operation has ended already.
+    /// Finishes the part that makes something, or hands that back if the operation has ended already.
     pub(super) fn deliver(&mut self, id: OperationId, output: Output) -> Option<Output> {
         let Some(operation) = self.pending(id) else { return Some(output) };
         operation.extra().output = Some(Box::new(output));
-        self.end(id);
+        self.finish_part(id);
         None
     }
 

@@ -35,7 +35,7 @@ impl Engine {
         pieces: impl Iterator<Item = Transfer<false>>,
         signal: Option<Signal>,
     ) -> Started {
-        self.start(key.peer, |peer, starting| {
+        self.start(key.peer, Purpose::Put, |peer, starting| {
             peer.check_key(key)?;
             pieces.for_each(|(data, offset)| peer.put(starting, key, data, offset));
             signal.into_iter().for_each(|signal| peer.signal(starting, key, signal));
@@ -48,7 +48,7 @@ impl Engine {
         key: &Arc<UnpackedKey>,
         pieces: impl Iterator<Item = Transfer<true>>,
     ) -> Started {
-        self.start(key.peer, |peer, starting| {
+        self.start(key.peer, Purpose::Get, |peer, starting| {
             peer.check_key(key)
                 .map(|()| pieces.for_each(|(sink, offset)| peer.get(starting, key, sink, offset)))
         })
@@ -61,14 +61,15 @@ impl Engine {
         update: Update,
         fetch: bool,
     ) -> Started {
-        self.start(key.peer, |peer, starting| {
+        self.start(key.peer, Purpose::Atomic, |peer, starting| {
             peer.check_key(key).map(|()| peer.atomic(starting, key, offset, update, fetch))
         })
     }
 
     /// With a key, it fails only for what was refused of that key.
     pub(crate) fn flush(&mut self, id: PeerId, key: Option<&Arc<UnpackedKey>>) -> Started {
-        let mut starting = Starting { id: None, operations: &mut self.operations };
+        let mut starting =
+            Starting { id: None, purpose: Purpose::Flush, operations: &mut self.operations };
         self.peers[id].check()?;
         self.peers[id].flush(&mut starting, key)?;
         let started = starting.id.map(|operation| self.launch(id, operation));
@@ -90,9 +91,10 @@ impl Engine {
     fn start(
         &mut self,
         id: PeerId,
+        purpose: Purpose,
         begin: impl FnOnce(&mut Peer, &mut Starting<'_>) -> Result<()>,
     ) -> Started {
-        let mut starting = Starting { id: None, operations: &mut self.operations };
+        let mut starting = Starting { id: None, purpose, operations: &mut self.operations };
         begin(&mut self.peers[id], &mut starting)?;
         match starting.id {
             Some(operation) => Ok(Some(self.launch(id, operation))),
@@ -110,7 +112,7 @@ impl Engine {
 
     pub(crate) fn unpack(&mut self, id: PeerId, key: &Key) -> Result<OperationId> {
         self.peers[id].check()?;
-        let operation = self.operations.begin(id, Purpose::Plain);
+        let operation = self.operations.begin(id, Purpose::Unpack);
         self.peers[id].unpack(operation, key, &mut self.operations);
         Ok(self.launch(id, operation))
     }

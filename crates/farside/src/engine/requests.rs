@@ -3,10 +3,11 @@
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use super::Engine;
+use super::mailbox::attention;
 use super::operations::{Completion, Extra, Listeners, OperationId, Output, Purpose, Retained};
 use super::peer::PeerId;
 use super::peer::control::Frame;
-use super::{Call, Engine};
 use crate::error::{Error, ErrorKind, Result};
 use crate::protocol::frame::{Header, Kind};
 
@@ -38,17 +39,18 @@ impl Engine {
             value: operation.value,
             tag: operation.label.tag,
             source: operation.peer.0,
+            immediate: operation.immediate,
             output: None,
         };
         let error = operation.error.take();
         if has_extra {
-            completion.output = self.free_extra(id);
+            completion.output = self.free_extra(id, error.is_some());
         }
         error.map_or(Ok(completion), Err)
     }
 
     #[inline(never)]
-    fn free_extra(&mut self, id: OperationId) -> Option<Box<Output>> {
+    fn free_extra(&mut self, id: OperationId, has_failed: bool) -> Option<Box<Output>> {
         let mut extra = self.operations.take_extra(id.index);
         if let Some(deadline) = extra.deadline {
             self.operations.deadlines.remove(&(deadline, id));
@@ -60,7 +62,13 @@ impl Engine {
         if extra.retained.is_some() || extra.waker.is_some() {
             self.leave_for_later(extra);
         }
-        output
+        match output {
+            Some(output) if has_failed => {
+                self.dispose(*output);
+                None
+            }
+            output => output,
+        }
     }
 
     fn tell_listeners(&mut self, id: OperationId, listeners: Listeners) {
@@ -107,7 +115,7 @@ impl Engine {
                 self.end_flush(whole, error);
             }
             if has_callback {
-                self.operations.calls.push(Call::Completed(id));
+                self.operations.calls.push(id);
             }
             self.tell_listeners(id, listeners);
             // Those that are left must leave their endpoints' refusals to a later flush.
@@ -150,7 +158,7 @@ impl Engine {
         match self.operations.pending(id) {
             Some(operation) => operation.extra().has_callback = true,
             None => {
-                self.operations.calls.push(Call::Completed(id));
+                self.operations.calls.push(id);
                 self.operations.news += 1;
             }
         }
@@ -159,6 +167,7 @@ impl Engine {
     /// Ends an operation with `why`, now if that is possible. Otherwise a put or a get ends with its
     /// slices in flight, and a message that is moving runs to its end.
     pub(crate) fn cancel(&mut self, id: OperationId, why: Error) {
+        self.give_up_reply(id, &why);
         let Some(operation) = self.operations.pending(id) else { return };
         let peer = operation.peer;
         let is_current = self
@@ -169,6 +178,8 @@ impl Engine {
         if operation.pins == 0 && !is_current {
             if operation.purpose == Purpose::Posted {
                 self.inbox.receives.remove(id.index);
+            } else if let Some(number) = operation.extras().held_back {
+                self.peers[peer].drop_held_back(number, &mut self.operations);
             }
             self.handshakes.cancel(id);
             self.operations.fail(id, why);
@@ -184,6 +195,14 @@ impl Engine {
         }
     }
 
+    /// Ends a call's wait for its reply, which leaves it a send.
+    fn give_up_reply(&mut self, id: OperationId, why: &Error) {
+        if let Some(call) = self.operations.pending(id).filter(|it| it.extras().awaits_reply) {
+            call.extra().awaits_reply = false;
+            self.operations.end_part(id, Some(why.clone()));
+        }
+    }
+
     /// Ends an operation now, with its endpoint if need be, and frees its operation.
     pub(crate) fn abandon(&mut self, id: OperationId) {
         self.cancel(id, Error::new(ErrorKind::Cancelled, "the operation was abandoned"));
@@ -196,20 +215,44 @@ impl Engine {
 
     /// Lets an operation go on with nobody to hear of it. A receive is undone instead.
     pub(crate) fn detach(&mut self, id: OperationId, retained: Option<Retained>) {
+        self.end_reads_into(id);
         self.settle();
         let Some(operation) = self.operations.get(id) else { return };
         let extra = operation.extra();
         (extra.detached, extra.retained) = (true, retained);
         match operation.purpose {
-            Purpose::Matched => self.inbox.give_back(id, &mut self.peers, &mut self.operations),
-            Purpose::Posted | Purpose::Waiting | Purpose::Ending => {
-                self.cancel(id, Error::new(ErrorKind::Cancelled, ""))
+            Purpose::Matched | Purpose::Dropped => {
+                self.inbox.give_back(id, &mut self.peers, &mut self.operations)
             }
-            Purpose::Plain | Purpose::Closing => {}
+            Purpose::Posted
+            | Purpose::Connect
+            | Purpose::Accept
+            | Purpose::Waiting
+            | Purpose::Ending => self.cancel(id, Error::new(ErrorKind::Cancelled, "")),
+            Purpose::Call => self.give_up_reply(id, &Error::new(ErrorKind::Cancelled, "")),
+            _ => {}
         }
         if self.is_done(id) {
             self.throw_away(id);
         }
+    }
+
+    /// Waits until no adapter writes the buffer of a receive that is being dropped. That takes as long
+    /// as the slices in flight do, or as their rail takes to fail.
+    fn end_reads_into(&mut self, id: OperationId) {
+        let Some(receive) = self.operations.pending(id).filter(|it| it.purpose == Purpose::Matched)
+        else {
+            return;
+        };
+        receive.purpose = Purpose::Dropped;
+        let gathering = std::mem::take(&mut self.peers.io.gathering);
+        // It has one pin of its own, and one for each slice.
+        while self.operations.pending(id).is_some_and(|receive| receive.pins > 1) {
+            if !self.attend(attention::MAIL | attention::DESCRIPTORS) {
+                std::thread::yield_now();
+            }
+        }
+        self.peers.io.gathering = gathering;
     }
 
     fn throw_away(&mut self, id: OperationId) {
@@ -223,6 +266,9 @@ impl Engine {
         match output {
             Output::Endpoint(info) => self.drop_handle(info.id),
             Output::UnpackedKey(key) => _ = self.peers.tell(key.peer, |peer| peer.drop_key(&key)),
+            Output::Message(number) => {
+                self.inbox.unclaim(number, &mut self.peers, &mut self.operations)
+            }
             Output::Caller(listener, incoming) => {
                 self.handshakes.put_back(listener, incoming, &mut self.operations)
             }
@@ -245,16 +291,10 @@ impl Engine {
                 return Some(deadline);
             }
             self.operations.deadlines.pop_first();
-            let Some(peer) = self.operations.pending(id).map(|operation| operation.peer) else {
-                continue;
-            };
-            let with = self
-                .peers
-                .live(peer)
-                .map(|peer| format!(" with {}", peer.info))
-                .unwrap_or_default();
+            let Some(operation) = self.operations.peek(id) else { continue };
+            let (peer, (what, awaited)) = (operation.peer, self.explain(id, operation));
             let text = format!(
-                "an operation{with} did not finish before its deadline (allow more time, or check what the peer is doing)"
+                "{what} passed its deadline while it waited for {awaited} (allow more time, or check what the peer is doing)"
             );
             let address = self.peers.live(peer).map(|peer| peer.info.address);
             self.cancel(id, Error::new(ErrorKind::TimedOut, text).with_peer(address));

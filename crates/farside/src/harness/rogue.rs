@@ -5,6 +5,7 @@
 
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use zerocopy::IntoBytes;
 
@@ -13,8 +14,10 @@ use crate::error::Error;
 use crate::memory::access::Access;
 use crate::memory::atomic::{Atomic, Signal};
 use crate::memory::key::Key;
+use crate::memory::local::List;
 use crate::memory::shared::Span;
 use crate::message::{Message, Tag};
+use crate::protocol::credit::UNPAID_OFFERS;
 use crate::protocol::frame::{Header, Kind};
 use crate::region::Region;
 use crate::remote::RemoteRegion;
@@ -188,7 +191,7 @@ impl User {
     }
 
     fn act(&mut self, script: &mut Script<'_>) {
-        let (endpoint, action) = (&self.node.endpoint, script.byte() % 20);
+        let (endpoint, action) = (&self.node.endpoint, script.byte() % 24);
         let (number, len) = (script.number(), script.len());
         let (offset, buffer) = (number as usize, || vec![0u8; len]);
         let request: Box<dyn Pending> = match (action, &self.remote) {
@@ -203,6 +206,16 @@ impl User {
             (8, Some(remote)) => Box::new(remote.start_fetch(offset, Atomic::Add(1u64))),
             (9, Some(remote)) => {
                 Box::new(remote.start_put_signal(0, buffer(), Signal::add(offset, 1)))
+            }
+            (20, _) => Box::new(endpoint.start_call(0, &[], buffer(), Duration::MAX)),
+            (21, _) => Box::new(endpoint.start_claim(Tag::masked(number, 1))),
+            (22, _) => {
+                let list = List(vec![vec![0u8; 5], buffer()]);
+                Box::new(endpoint.start_recv_vectored(Tag::ANY.truncating(), list))
+            }
+            (23, _) => {
+                return (0..=UNPAID_OFFERS as u64)
+                    .for_each(|it| drop(endpoint.start_send(it % 4, vec![0u8])));
             }
             _ => return self.manage(action, offset),
         };

@@ -27,19 +27,26 @@ plain!(half::f16, half::bf16);
 // SAFETY: an array adds no padding.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 
-/// Bytes that an operation can read: a slice, array or vector of [`Plain`] values, a string, an
-/// `Arc<[T]>`, a [`Buf`](crate::Buf), a [`Region`](crate::Region) or a range of one, or [`Foreign`] memory.
+/// Bytes that an operation can read: every [`Owned`] buffer, and a slice or array of [`Plain`] values, or a `str`.
 pub trait Source: sealed::Read {}
 impl<S: sealed::Read + ?Sized> Source for S {}
 
-/// Bytes that an operation can write: every [`Source`] but strings and shared slices.
+/// Bytes that an operation can write: every [`Source`] but text and what is shared or constant.
 pub trait Sink: Source + sealed::Write {}
 impl<S: sealed::Write + ?Sized> Sink for S {}
 
-/// A [`Source`] that an operation can own while it is in flight: a vector, an `Arc<[T]>`, a
-/// `&'static [T]`, a [`Buf`](crate::Buf), a [`Region`](crate::Region) or a range of one, or [`Foreign`] memory.
+/// A [`Source`] that an operation can own while it is in flight: a `Vec`, `Box`, `Arc` or static slice
+/// of [`Plain`] values, a `String` or a `&'static str`, a [`Buf`](crate::Buf), a [`Region`](crate::Region)
+/// or a range of one, or [`Foreign`] memory. The feature `bytes` adds `Bytes` and `BytesMut`.
 pub trait Owned: Source + sealed::Stable + Send + Unpin + 'static {}
 impl<S: sealed::Stable + Send + Unpin + 'static> Owned for S {}
+
+/// The buffers of a started `_vectored` operation. They count as one, in their order.
+///
+/// A call that waits takes a slice of buffers instead. Those may differ in type, as `&dyn Source`
+/// or `&mut dyn Sink`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct List<B>(pub Vec<B>);
 
 pub(crate) mod sealed {
     use super::{Span, SpanMut};
@@ -95,8 +102,31 @@ macro_rules! through_slice {
         }
     )*};
 }
-through_slice!(Read: [T: Plain, const N: usize] [T; N], [T: Plain] Vec<T>, [T: Plain] Arc<[T]>, [T: Plain] &[T]);
-through_slice!(Write: [T: Plain, const N: usize] [T; N], [T: Plain] Vec<T>);
+through_slice!(Read: [T: Plain, const N: usize] [T; N], [T: Plain] Vec<T>, [T: Plain] Box<[T]>);
+through_slice!(Read: [T: Plain] Arc<[T]>, [T: Plain] &[T], [T: Plain] &mut [T], [] String, [] &str);
+through_slice!(Write: [T: Plain, const N: usize] [T; N], [T: Plain] Vec<T>, [T: Plain] Box<[T]>, [T: Plain] &mut [T]);
+#[cfg(feature = "bytes")]
+through_slice!(Read: [] bytes::Bytes, [] bytes::BytesMut);
+#[cfg(feature = "bytes")]
+through_slice!(Write: [] bytes::BytesMut);
+
+impl Read for &dyn Source {
+    fn span(&self) -> Span<'_> {
+        (**self).span()
+    }
+}
+
+impl Read for &mut dyn Sink {
+    fn span(&self) -> Span<'_> {
+        (**self).span()
+    }
+}
+
+impl Write for &mut dyn Sink {
+    fn span_mut(&mut self) -> SpanMut<'_> {
+        (**self).span_mut()
+    }
+}
 
 impl Read for str {
     #[inline(always)]
@@ -111,6 +141,18 @@ unsafe impl<T: Plain> Stable for Vec<T> {}
 unsafe impl<T: Plain> Stable for Arc<[T]> {}
 // SAFETY: the elements never go away.
 unsafe impl<T: Plain> Stable for &'static [T] {}
+// SAFETY: as for a static slice.
+unsafe impl Stable for &'static str {}
+// SAFETY: as for a vector.
+unsafe impl Stable for String {}
+// SAFETY: as for a vector. A request keeps its buffer where moving that asserts nothing of the elements.
+unsafe impl<T: Plain> Stable for Box<[T]> {}
+// SAFETY: a handle points to bytes elsewhere, which stay put and unchanged while it lives.
+#[cfg(feature = "bytes")]
+unsafe impl Stable for bytes::Bytes {}
+// SAFETY: as for a vector.
+#[cfg(feature = "bytes")]
+unsafe impl Stable for bytes::BytesMut {}
 
 /// Memory that something else allocated, such as an array of another language.
 ///

@@ -17,4 +17,5 @@ pub(crate) mod reduce;
 pub(crate) mod registrar;
 pub(crate) mod registry;
 pub(crate) mod shared;
+pub(crate) mod spans;
 pub(crate) mod store_policy;

@@ -16,7 +16,7 @@ struct Pair {
 
 const EMPTY: Pair = Pair { forward: END, back: END };
 
-/// A node is in at most one list. Every step but a sorted insertion takes constant time.
+/// A node is in at most one list. Every step takes constant time.
 #[derive(Debug)]
 pub(super) struct Chains<K> {
     /// One list lives outside the map, so that a stream with one key never hashes.
@@ -49,10 +49,10 @@ impl<K: Copy + Eq + Hash> Chains<K> {
         (node != END).then_some(node)
     }
 
-    pub(super) fn iter(&self, key: &K) -> impl Iterator<Item = u32> {
-        let next =
-            |&node: &u32| Some(self.nodes[node as usize].forward).filter(|&next| next != END);
-        std::iter::successors(self.front(key), next)
+    /// The last node of a list.
+    pub(super) fn back(&self, key: &K) -> Option<u32> {
+        let list = if self.hot.0 == *key { &self.hot.1 } else { self.lists.get(key)? };
+        (list.back != END).then_some(list.back)
     }
 
     #[inline(always)]
@@ -60,9 +60,13 @@ impl<K: Copy + Eq + Hash> Chains<K> {
         self.insert(key, node, None);
     }
 
+    pub(super) fn push_front(&mut self, key: K, node: u32) {
+        self.insert(key, node, self.front(&key));
+    }
+
     /// Puts `node` before `successor`, or last.
     #[inline(always)]
-    pub(super) fn insert(&mut self, key: K, node: u32, successor: Option<u32>) {
+    fn insert(&mut self, key: K, node: u32, successor: Option<u32>) {
         if self.nodes.len() <= node as usize {
             self.nodes.resize(node as usize + 1, EMPTY);
         }

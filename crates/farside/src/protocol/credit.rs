@@ -2,7 +2,8 @@
 //!
 //! A worker lends windows out of one [`Budget`]. A sender spends its window on whole messages, and
 //! gets it back as they are received. A window starts empty and grows when its sender asks, so idle
-//! endpoints hold next to nothing. A sender that is told no only announces its messages.
+//! endpoints hold next to nothing. A sender that is told no only announces its messages. A few
+//! announcements are free and the others cost credit, and without that it holds its messages back.
 
 use super::violation;
 use crate::error::Result;
@@ -10,23 +11,34 @@ use crate::error::Result;
 /// What an idle sender keeps, so that its next small message needs no round trip.
 const IDLE: usize = 32 << 10;
 const FIRST_WINDOW: usize = 256 << 10;
+/// A sender may have this many tagged messages announced without credit, and as many active ones.
+pub(crate) const UNPAID_OFFERS: usize = 64;
 
 /// What a message costs: its bytes, and the memory that indexes it.
 #[inline(always)]
 pub(crate) fn cost(len: usize) -> usize {
-    len + 160
+    len + 256
+}
+
+/// What the announcement of a message with such a header costs.
+pub(crate) fn offer_cost(header_len: usize) -> usize {
+    cost(header_len + 64)
 }
 
 /// The part of a worker's cap that is not lent out.
 #[derive(Debug)]
 pub(crate) struct Budget {
     free: usize,
-    half: usize,
+    cap: usize,
 }
 
 impl Budget {
     pub(crate) fn new(cap: usize) -> Self {
-        Self { free: cap, half: cap / 2 }
+        Self { free: cap, cap }
+    }
+
+    pub(crate) fn cap(&self) -> usize {
+        self.cap
     }
 
     /// Takes back the cost of a message whose sender has gone.
@@ -56,6 +68,10 @@ impl Window {
         self.open.checked_sub(cost).map(|open| self.open = open).is_some()
     }
 
+    pub(crate) fn covers(&self, cost: usize) -> bool {
+        self.open >= cost
+    }
+
     /// Frees a received message's cost. Returns credit to send, once that is worth a frame.
     #[inline(always)]
     pub(crate) fn free(&mut self, cost: usize) -> Option<usize> {
@@ -66,8 +82,8 @@ impl Window {
     /// Answers a sender that wants to spend `cost`, with a larger window if the budget has room.
     pub(crate) fn answer(&mut self, cost: usize, budget: &mut Budget) -> usize {
         // Otherwise a few hundred senders of one small message each would use up the budget.
-        let least = if budget.free > budget.half { FIRST_WINDOW } else { 0 };
-        let wanted = self.size.max(cost).saturating_mul(4).max(least).min(budget.half);
+        let least = if budget.free > budget.cap / 2 { FIRST_WINDOW } else { 0 };
+        let wanted = self.size.max(cost).saturating_mul(4).max(least).min(budget.cap / 2);
         // A quarter of what is left at most, so that latecomers get some too.
         let growth = wanted.saturating_sub(self.size).min(budget.free / 4);
         budget.free -= growth;

@@ -26,16 +26,18 @@ pub(crate) const MOST_READABLE: usize = 1024;
 pub(crate) const MOST_RAILS: usize = 8;
 /// Messages that a sender may have announced, and not yet had accepted.
 pub(crate) const MOST_OFFERS: usize = 1 << 17;
+/// Patterns that a receiver may seek among the messages that one sender holds back.
+pub(crate) const MOST_SOUGHT: usize = 1 << 20;
 
 /// What a frame is, and what its fields `a`, `b` and `c` mean. A request's id is the upper half of
 /// `a`. Two other numbers that share a field are its lower and its upper half.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
-    /// A whole message: tag, space, length of the active header that starts the payload.
+    /// A whole message: tag, space with the length of the active header that starts the payload, immediate.
     Eager = 1,
-    /// A message's announcement: tag, space with the offer's id, length. The payload is any active header.
+    /// A message's announcement: tag, space with the offer's id, length.
     Offer,
-    /// The answer to an offer: its id, and how many bytes to send. The flags hold a [`Refusal`].
+    /// The answer to an offer: its id, and how many of its bytes to send. The flags hold a [`Refusal`].
     Accept,
     /// A slice of an accepted message: the offer's id, offset.
     Body,
@@ -52,6 +54,15 @@ pub(crate) enum Kind {
     Credit,
     /// Credit that an idle sender gives back: the amount.
     Return,
+    /// Whether the sender holds messages back for want of credit: 1 or 0.
+    Holding,
+    /// A receive waits for one of those: tag, space, mask.
+    Seek,
+    /// The first answer to the offer of a message that was sought: its id, and 1 if a receive has it.
+    /// Otherwise the offer is void.
+    Matched,
+    /// A call will get no reply: its id, the handler's id. The flags hold a [`Refusal`].
+    Unanswered,
     /// A slice of a put: handle, offset.
     Put,
     /// Handle with the request's id, offset, length. Answered with `Data`, or refused with `Reply`.
@@ -84,8 +95,20 @@ pub(crate) enum Kind {
 
 /// The flags of a frame, by the kinds that use them.
 pub(crate) mod flag {
-    /// `Eager`, `Offer`: the tag is a handler's id.
-    pub(crate) const ACTIVE: u8 = 1;
+    /// `Eager`, `Offer`: the message's class.
+    pub(crate) const CLASS: u8 = 3;
+    /// `Eager`, `Offer`: the message has an immediate.
+    pub(crate) const IMMEDIATE: u8 = 4;
+    /// `Offer`: it costs credit.
+    pub(crate) const PAID: u8 = 8;
+    /// `Offer`: it answers a `Seek`.
+    pub(crate) const SOUGHT: u8 = 0x10;
+    /// `Readable`: the message had not been accepted yet.
+    pub(crate) const EARLY: u8 = 1;
+    /// `Seek`: it names no pattern, and cancels all before it.
+    pub(crate) const FORGET: u8 = 1;
+    /// `Put`: it is not the first slice of its put.
+    pub(crate) const CONTINUED: u8 = 2;
     /// `Credit`: it answers a `Want`.
     pub(crate) const ANSWER: u8 = 1;
     /// `Body`, `Put`, `Data`: the whole transfer is too long to stay in the caches.
@@ -160,9 +183,9 @@ impl Header {
     pub(crate) fn kind(&self) -> Option<Kind> {
         use Kind::*;
         const KINDS: [Kind; Close as usize] = [
-            Eager, Offer, Accept, Body, Readable, Read, Withdraw, Want, Credit, Return, Put, Get,
-            Data, Atomic, Signal, Notify, Flush, Unpack, Reply, Refused, Release, Retired, Ping,
-            Close,
+            Eager, Offer, Accept, Body, Readable, Read, Withdraw, Want, Credit, Return, Holding,
+            Seek, Matched, Unanswered, Put, Get, Data, Atomic, Signal, Notify, Flush, Unpack,
+            Reply, Refused, Release, Retired, Ping, Close,
         ];
         KINDS.get(usize::from(self.first as u8).wrapping_sub(1)).copied()
     }
@@ -211,7 +234,7 @@ pub(crate) struct SliceKey {
 }
 
 /// What became of a slice that the receiver was to read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum ReadOutcome {
     Arrived,
     /// Its lane failed, and another should be tried.
@@ -261,6 +284,7 @@ pub(crate) enum Refusal {
     OtherProcess,
     UnknownHandler,
     Withdrawn,
+    Unanswered,
     /// The payload says why.
     Limit,
     /// The payload says why.
@@ -269,8 +293,14 @@ pub(crate) enum Refusal {
 
 impl Refusal {
     pub(crate) fn from_code(code: u8) -> Option<Self> {
-        let known =
-            [Self::Stale, Self::OtherProcess, Self::UnknownHandler, Self::Withdrawn, Self::Limit];
+        let known = [
+            Self::Stale,
+            Self::OtherProcess,
+            Self::UnknownHandler,
+            Self::Withdrawn,
+            Self::Unanswered,
+            Self::Limit,
+        ];
         let index = usize::from(code).checked_sub(1)?;
         Some(known.get(index).copied().unwrap_or(Self::Failed))
     }
@@ -291,6 +321,10 @@ impl Refusal {
                 format!("the peer has no handler with id {detail}, and dropped the message (set the handler before accepting connections)"),
             ),
             Self::Withdrawn => (ErrorKind::Cancelled, "the send was cancelled".into()),
+            Self::Unanswered => (
+                ErrorKind::Rejected,
+                format!("the peer's handler {detail} dropped the call without a reply (see the peer's log, or have the handler take the message's responder)"),
+            ),
             Self::Limit => (ErrorKind::LimitExceeded, format!("the peer reports: {text}")),
             Self::Failed => (ErrorKind::System, format!("the peer reports: {text}")),
         };

@@ -6,6 +6,7 @@ pub(crate) mod credit;
 pub(crate) mod epochs;
 pub(crate) mod frame;
 pub(crate) mod handshake;
+pub(crate) mod heading;
 pub(crate) mod matching;
 pub(crate) mod rails;
 pub(crate) mod receive_credit;

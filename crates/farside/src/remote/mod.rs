@@ -4,6 +4,7 @@
 //! Anything that the mapping does not allow, mistakes too, takes the way through the engine.
 
 mod atomics;
+mod list;
 mod transfer;
 
 use std::fmt;

@@ -108,7 +108,8 @@ fn complete<M: Mode>(worker: &Handle<M>, operation: OperationId) {
 }
 
 fn handle<M: Mode>(worker: &Handle<M>, number: u32) {
-    let Ok((id, message)) = Message::claim(worker, number) else { return };
+    let Ok(message) = Message::open(worker, number) else { return };
+    let id = message.envelope().tag as u16;
     if let Some(handler) = M::with(&worker.user_code, |code| code.handlers.get(&id).cloned()) {
         M::with(&*handler, |handler| handler(message));
     }

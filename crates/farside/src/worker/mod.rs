@@ -4,6 +4,7 @@ pub(crate) mod calls;
 mod completions;
 mod crowding;
 mod inner;
+mod metrics;
 mod mode;
 #[cfg(feature = "tokio")]
 mod tokio;
@@ -23,9 +24,9 @@ use wait::{Pace, wait_for};
 
 use crate::connect::{Incoming, ListeningSocket, dial_blocking};
 use crate::context::Context;
-use crate::endpoint::{Endpoint, EndpointId};
+use crate::endpoint::Endpoint;
 use crate::engine::operations::OperationId;
-use crate::engine::peer::PeerId;
+use crate::engine::peer::{EndpointId, PeerId};
 use crate::error::Result;
 use crate::listener::Listener;
 use crate::memory::atomic::Until;
@@ -120,9 +121,9 @@ impl<M: Mode> Worker<M> {
 
     /// Receives a message from any endpoint into the start of `buffer`.
     ///
-    /// The loss of an endpoint ends this wait only once its message has begun to arrive.
+    /// Endpoints whose messages are waiting take turns. The loss of an endpoint ends this wait only once its message has begun to arrive.
     pub fn recv(&self, tag: impl Into<Tag>, buffer: &mut (impl Sink + ?Sized)) -> Result<Envelope> {
-        message::recv::<M>(&self.0, tag.into().pattern(USER_SPACE, PeerId::NONE), buffer.span_mut())
+        message::recv::<M>(&self.0, tag.into(), PeerId::NONE, buffer.span_mut())
     }
 
     /// Starts a [`recv`](Self::recv). If the request is dropped, its message goes to the next receive.
@@ -131,7 +132,7 @@ impl<M: Mode> Worker<M> {
         tag: impl Into<Tag>,
         buffer: B,
     ) -> Request<Received<B>, M> {
-        message::start_recv(&self.0, tag.into().pattern(USER_SPACE, PeerId::NONE), buffer)
+        message::start_recv(&self.0, tag.into(), USER_SPACE, PeerId::NONE, buffer)
     }
 
     /// Describes the message that a receive would get now, without taking it or waiting.

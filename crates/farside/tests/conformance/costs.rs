@@ -227,7 +227,8 @@ fn driver_mappings() -> usize {
 
 fn an_idle_endpoint_takes_at_most_64_kib(transport: Transport) {
     let count = if in_lab() { 20 } else { 1000 };
-    Test::on(transport).run(2, |process| {
+    // With several rails, each has its queue pair and buffers from the start, to be there for a failover.
+    Test::on(transport).set("rails", "1").run(2, |process| {
         let most = getrlimit(Resource::Nofile).maximum;
         setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most }).unwrap();
         let worker = process.context().worker().unwrap();

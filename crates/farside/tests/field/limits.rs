@@ -116,11 +116,11 @@ fn a_flood_from_three_senders_stays_under_the_cap(transport: Transport) {
         let resident = || status("self", "RssAnon") + status("self", "RssShmem");
         let before = resident();
         process.barrier();
-        let all_announced =
-            || senders.iter().all(|it| it.counters().messages_received > count as u64);
-        crate::support::eventually("every message has come or been announced", all_announced);
-        // Besides the cap, there are the links' buffers and the announcements.
-        assert!(resident() < before + 4096, "it grew from {before} to {} KiB", resident());
+        let all_wait = || worker.metrics().unwrap().endpoints.iter().all(|it| it.peer_holds_back);
+        crate::support::eventually("every sender holds messages back", all_wait);
+        // Besides the cap, there are the links' buffers: on verbs, up to 256 receives of 8 KiB for each.
+        let most = before + 4096 + if transport == Transport::Verbs { 3 * 2048 } else { 0 };
+        assert!(resident() < most, "it grew from {before} to {} KiB", resident());
         process.barrier();
         let mut buffer = vec![0u8; LEN];
         for (sender, number) in senders.iter().flat_map(|it| (0..count).map(move |n| (it, n))) {

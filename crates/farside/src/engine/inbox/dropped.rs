@@ -1,31 +1,55 @@
 //! Receives that were dropped after they had matched. Their messages go to the next.
 
+#![allow(unsafe_code, reason = "gives an operation a buffer of its own")]
+
+use smallbox::smallbox;
+
 use super::{Body, Inbox, Waiting};
-use crate::engine::operations::{OperationId, Operations, Orphan};
+use crate::engine::operations::{Operation, OperationId, Operations, Orphan, Takes};
+use crate::engine::peer::PeerId;
 use crate::engine::peers::Peers;
+use crate::memory::shared::SpanMut;
+use crate::protocol::heading::Heading;
+use crate::protocol::matching::Messages;
 
 impl Inbox {
-    /// Puts the message of a receive that was dropped back among the waiting ones.
+    /// Puts the message of a receive that was dropped back among the waiting ones. What has yet to
+    /// come goes to other memory, since the user may have a second handle to the buffer. No adapter
+    /// may be writing that.
     pub(in crate::engine) fn give_back(
         &mut self,
         id: OperationId,
         peers: &mut Peers,
         operations: &mut Operations,
     ) {
-        let Some(operation) = operations.get(id).filter(|operation| operation.error.is_none())
-        else {
-            return;
+        let is_whole = |it: &&mut Operation| it.error.is_none() && it.takes != Takes::Claim;
+        let Some(operation) = operations.get(id).filter(is_whole) else { return };
+        let (label, len, sinks) = (operation.label, operation.value as usize, operation.sinks());
+        let (source, kept) = (PeerId(label.source), len.min(sinks.len()));
+        let body = if operation.is_done() {
+            let mut bytes = Vec::new();
+            sinks.append_to(kept, &mut bytes);
+            Body::Bytes(bytes, 0)
+        } else {
+            let mut bytes = vec![0; kept];
+            // SAFETY: the operation keeps the vector untouched until it is freed, and its bytes do not move.
+            let sink = unsafe { SpanMut::of_mut(&mut bytes).extend() };
+            sinks
+                .parts(0, operation.filled)
+                .for_each(|(part, at)| sink.skip(at).copy_from(part.readable()));
+            (operation.sink, operation.extra().list) = (sink, None);
+            let retained = operation.extra().retained.take();
+            operation.extra().retained = Some(smallbox!((bytes, retained)));
+            peers.live(source).into_iter().for_each(|peer| peer.payload.redirect(id, sink));
+            Body::Arriving(id)
         };
-        let (label, len, arrival) = (operation.label, operation.value as usize, operation.arrival);
-        let body = match operation.is_done() {
-            true => Body::Bytes(operation.sink.first(len).to_vec(), 0),
-            false => Body::Arriving(id),
-        };
-        self.file(
-            Waiting { label, len, arrival, charge: 0, active: None, body },
-            peers,
-            operations,
-        );
+        // What was cut off a message is gone, so the rest is of no use to another receive.
+        if kept == len {
+            let heading = Heading::tagged(label.space, label.tag, operation.immediate);
+            let message = Waiting::new(heading, source, len, operation.arrival, body);
+            let number = self.store(message, operations);
+            self.route(number, Messages::restore, peers, operations);
+        }
     }
 
     /// Passes on what a dropped receive has got since.
@@ -36,7 +60,7 @@ impl Inbox {
         operations: &mut Operations,
     ) {
         let Some(operation) = operations.get(id) else { return };
-        let bytes = operation.sink.first(operation.value as usize).readable();
+        let bytes = operation.sink.readable();
         match (orphan, operation.error.clone()) {
             (Orphan::Waiting(number), error) => {
                 self.waiting[number as usize].body =
@@ -44,7 +68,7 @@ impl Inbox {
             }
             (Orphan::Next(next), Some(error)) => operations.fail(next, error),
             (Orphan::Next(next), None) => {
-                operations.pending(next).inspect(|next| next.sink.copy_from(bytes));
+                operations.pending(next).inspect(|next| next.sinks().copy_from(bytes));
                 operations.finish_part(next);
             }
         }

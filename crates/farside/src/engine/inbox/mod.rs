@@ -1,48 +1,65 @@
 //! Receiving messages: matching them with receives, and keeping those that nobody awaits.
 
+mod arrival;
+mod backlog;
+mod delivery;
 mod dropped;
+mod seeking;
 mod spare;
 
-use foldhash::HashSet;
+use std::time::Duration;
+
+pub(super) use arrival::{Eager, label};
+pub(crate) use backlog::Selection;
+use foldhash::{HashMap, HashSet};
 use slab::Slab;
 
-use super::calls::Call;
-use super::operations::{Completion, OperationId, Operations, Orphan, Purpose};
+use super::operations::{Completion, OperationId, Operations, Orphan};
 use super::peer::PeerId;
-use super::peer::payload::Target;
 use super::peers::Peers;
-use crate::error::{Error, ErrorKind, Result, contain_panic};
-use crate::memory::shared::{Span, SpanMut};
-use crate::protocol::credit::{Budget, cost};
-use crate::protocol::frame::{Header, LONGEST, LONGEST_ACTIVE_HEADER, Refusal, flag, split};
+use crate::error::{Error, Result, contain_panic};
+use crate::memory::shared::Span;
+use crate::protocol::credit::Budget;
+use crate::protocol::frame::Refusal;
+use crate::protocol::heading::{Class, Heading};
 use crate::protocol::matching::{ANY_PEER, Label, Messages, Pattern, Receives};
-use crate::protocol::violation;
 
 pub(super) struct Inbox {
     pub(super) receives: Receives,
-    messages: Messages,
-    /// By their numbers.
+    /// The queues of tagged messages, and of active ones whose handlers have yet to run.
+    tagged: Messages,
+    active: Messages,
+    /// Those, and the messages that the user has claimed, by their numbers.
     waiting: Slab<Waiting>,
+    /// The credit that they tie up.
+    charged: usize,
+    /// The peers that hold messages back.
+    holders: HashMap<PeerId, seeking::Holder>,
     spare: spare::Spare,
     arrivals: u64,
     pub(super) budget: Budget,
+    has_warned: bool,
     pub(super) handlers: HashSet<u16>,
 }
 
 /// A message that no receive has taken.
 pub(super) struct Waiting {
-    label: Label,
+    heading: Heading,
+    source: PeerId,
     len: usize,
     arrival: u64,
+    since: Duration,
     /// The credit that it ties up.
     charge: usize,
-    /// An active message's header.
-    active: Option<Vec<u8>>,
+    /// Whether it is in the queue of its class.
+    is_queued: bool,
+    /// That of an active message or a reply.
+    header: Vec<u8>,
     body: Body,
 }
 
 enum Body {
-    /// After this many bytes of an active header.
+    /// After this many bytes of a header.
     Bytes(Vec<u8>, usize),
     /// With its sender, under this offer's id.
     Offer(u32),
@@ -51,33 +68,37 @@ enum Body {
     Lost(Error),
 }
 
-/// What became of a whole message's frame.
-pub(super) enum Eager {
-    Taken,
-    /// It was left in its link.
-    Left,
-    /// More of its payload is to come.
-    Partial(Target),
-}
-
 impl Waiting {
+    fn new(heading: Heading, source: PeerId, len: usize, arrival: u64, body: Body) -> Self {
+        let (since, header) = (backlog::coarse_now(), Vec::new());
+        Self { heading, source, len, arrival, since, charge: 0, is_queued: false, header, body }
+    }
+
     pub(super) fn append(&mut self, piece: Span<'_>) {
         if let Body::Bytes(bytes, _) = &mut self.body {
             piece.append_to(bytes);
         }
     }
+
+    fn label(&self) -> Label {
+        self.heading.label(self.source.0)
+    }
 }
 
 impl Inbox {
     pub(super) fn new(limit: usize) -> Self {
-        let (receives, messages, waiting, spare, handlers) = Default::default();
+        let (receives, tagged, active, waiting, holders, spare, handlers) = Default::default();
         Self {
             receives,
-            messages,
+            tagged,
+            active,
             waiting,
+            charged: 0,
+            holders,
             spare,
             arrivals: 0,
             budget: Budget::new(limit),
+            has_warned: false,
             handlers,
         }
     }
@@ -85,230 +106,123 @@ impl Inbox {
     /// Whether no receive and no message could come before a new one.
     #[inline(always)]
     pub(super) fn is_empty(&self) -> bool {
-        self.receives.is_empty() && self.messages.is_empty()
+        self.receives.is_empty() && self.tagged.is_empty()
     }
 
-    /// The oldest waiting message that fits. It is an error if there is none, and none can come.
+    /// The waiting message that a receive would take. It is an error if there is none, and none can come.
     #[inline(always)]
-    pub(super) fn find(&self, pattern: &Pattern, peers: &Peers) -> Result<Option<u32>> {
-        let (waiting, source) = (self.messages.find(pattern), PeerId(pattern.label.source));
+    pub(super) fn find(&mut self, pattern: &Pattern, peers: &Peers) -> Result<Option<u32>> {
+        let (waiting, source) = (self.tagged.find(pattern), PeerId(pattern.label.source));
         if waiting.is_none() && source.0 != ANY_PEER && peers[source].is_down() {
             peers[source].check()?;
         }
         Ok(waiting)
     }
 
+    /// Takes the next active message out of its queue. Senders take turns.
+    pub(super) fn next_active(&mut self) -> Option<u32> {
+        self.active.find(&Pattern::default()).inspect(|&number| self.unqueue(number))
+    }
+
     pub(super) fn describe(&self, number: u32) -> Completion {
-        let Waiting { len, label, .. } = &self.waiting[number as usize];
-        Completion { value: *len as u64, tag: label.tag, source: label.source, output: None }
+        let Waiting { heading, source, len, .. } = &self.waiting[number as usize];
+        describe(heading, *source, *len)
     }
 
-    pub(super) fn take_active_header(&mut self, number: u32) -> Vec<u8> {
-        self.waiting[number as usize].active.replace(Vec::new()).unwrap_or_default()
+    /// The header of a claimed message, with the id of the call that it makes.
+    pub(super) fn take_header(&mut self, number: u32) -> (Vec<u8>, Option<u64>) {
+        let message = &mut self.waiting[number as usize];
+        (std::mem::take(&mut message.header), message.heading.call())
     }
 
-    /// Takes a waiting message out, to be delivered or discarded.
-    pub(super) fn take(&mut self, number: u32) -> Waiting {
-        let message = self.waiting.remove(number as usize);
-        if message.active.is_none() {
-            self.messages.remove(number);
-        }
-        message
-    }
-
-    #[inline(always)]
-    pub(super) fn on_eager(
-        &mut self,
-        id: PeerId,
-        header: Header,
-        bytes: Span<'_>,
-        may_leave: bool,
-        peers: &mut Peers,
-        operations: &mut Operations,
-    ) -> Result<Eager> {
-        let (label, len) = (label(id, &header), header.len());
-        let receive = if header.flags() == 0 { self.receives.find(&label) } else { None };
-        if receive.is_none() && may_leave && header.flags() == 0 {
-            return Ok(Eager::Left);
-        }
-        peers[id].offers.window.charge(cost(len))?;
-        let arrival = self.count_arrival(id, len, peers);
-        let Some(index) = receive else {
-            return self.keep_eager(label, header, bytes, arrival, peers, operations);
-        };
-        self.receives.remove(index);
-        self.free_credit(id, cost(len), peers);
-        let operation = operations.id_at(index);
-        Ok(match match_up(operation, label, len, arrival, operations) {
-            Some(sink) if bytes.len() == len => {
-                sink.copy_from(bytes);
-                operations.finish_part(operation);
-                Eager::Taken
-            }
-            sink => Eager::Partial(
-                sink.map_or(Target::Nowhere, |sink| Target::Operation(operation, sink, None)),
-            ),
-        })
-    }
-
-    #[inline(never)]
-    fn keep_eager(
-        &mut self,
-        label: Label,
-        header: Header,
-        bytes: Span<'_>,
-        arrival: u64,
-        peers: &mut Peers,
-        operations: &mut Operations,
-    ) -> Result<Eager> {
-        let is_active = header.flags() & flag::ACTIVE != 0;
-        let prefix = if is_active { header.c as usize } else { 0 };
-        let body = match self.spare.take(header.len()) {
-            _ if prefix > LONGEST_ACTIVE_HEADER.min(header.len()) => {
-                return Err(violation("an overlong active header"));
-            }
-            Ok(storage) => Body::Bytes(storage, prefix),
-            Err(_) => Body::Lost(Error::system("keep a message", rustix::io::Errno::NOMEM)),
-        };
-        let (len, charge) = (header.len() - prefix, cost(header.len()));
-        let mut message =
-            Waiting { label, len, arrival, charge, active: is_active.then(Vec::new), body };
-        if bytes.len() < header.len() {
-            return Ok(Eager::Partial(Target::Message(message)));
-        }
-        message.append(bytes);
-        self.file(message, peers, operations);
-        Ok(Eager::Taken)
-    }
-
-    pub(super) fn on_offer(
-        &mut self,
-        id: PeerId,
-        header: Header,
-        bytes: Span<'_>,
-        peers: &mut Peers,
-        operations: &mut Operations,
-    ) -> Result<()> {
-        let (offer, active) =
-            (split(header.b).1, (header.flags() & flag::ACTIVE != 0).then(|| bytes.to_vec()));
-        let prefix = active.as_ref().map_or(0, Vec::len);
-        if header.c > LONGEST as u64
-            || prefix > LONGEST_ACTIVE_HEADER
-            || !peers[id].offers.admits(offer)
-        {
-            return Err(violation("an offer beyond the limits"));
-        }
-        let (label, len) = (label(id, &header), header.c as usize);
-        let arrival = self.count_arrival(id, prefix + len, peers);
-        self.file(
-            Waiting { label, len, arrival, charge: 0, active, body: Body::Offer(offer) },
-            peers,
-            operations,
-        );
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn count_arrival(&mut self, id: PeerId, len: usize, peers: &mut Peers) -> u64 {
-        let counters = &mut peers[id].counters;
-        counters.messages_received += 1;
-        counters.bytes_received = counters.bytes_received.wrapping_add(len as u64);
-        self.arrivals += 1;
-        self.arrivals
-    }
-
-    /// Gives a message to its receive or handler, or keeps it.
+    /// Gives a message that has come whole, or been announced, to whoever takes it, or queues it.
     pub(super) fn file(
         &mut self,
-        mut message: Waiting,
+        message: Waiting,
         peers: &mut Peers,
         operations: &mut Operations,
     ) {
-        let (id, label, arrival) = (PeerId(message.label.source), message.label, message.arrival);
-        if let (Some(active), Body::Bytes(bytes, prefix)) = (&mut message.active, &message.body) {
-            active.extend_from_slice(&bytes[..*prefix]);
-        }
-        let is_active = message.active.is_some();
-        if !is_active && let Some(index) = self.receives.find(&label) {
-            self.receives.remove(index);
-            return self.deliver(message, operations.id_at(index), peers, operations);
-        }
-        if is_active
-            && !u16::try_from(label.tag).is_ok_and(|handler| self.handlers.contains(&handler))
-        {
-            if peers.tell(id, |peer| peer.refuse_message(label.tag)) == Some(true) {
-                let (peer, handler) = (&peers[id].info, label.tag);
-                contain_panic(
-                    || tracing::warn!(%peer, handler, "dropped an active message: no handler has its id"),
-                );
-            }
-            return self.discard(message, peers, operations);
-        }
+        let number = self.store(message, operations);
+        self.route(number, Messages::push, peers, operations);
+    }
+
+    fn store(&mut self, mut message: Waiting, operations: &mut Operations) -> u32 {
         let number = self.waiting.vacant_key() as u32;
-        match message.body {
-            Body::Offer(offer) => peers[id].offers.add_waiting(offer, number),
-            Body::Arriving(orphan) => operations.set_orphan(orphan, Some(Orphan::Waiting(number))),
-            Body::Bytes(..) | Body::Lost(_) => {}
+        match &message.body {
+            Body::Bytes(bytes, header) => message.header.extend_from_slice(&bytes[..*header]),
+            Body::Arriving(orphan) => operations.set_orphan(*orphan, Some(Orphan::Waiting(number))),
+            Body::Offer(_) | Body::Lost(_) => {}
         }
-        // A message that comes back from a dropped receive is the only kind that has no charge and no offer.
-        let is_back = message.charge == 0 && !matches!(message.body, Body::Offer(_));
+        self.charged += message.charge;
         self.waiting.insert(message);
-        match (is_active, is_back) {
-            (true, _) => operations.calls.push(Call::Message(number)),
-            (_, true) => self.messages.restore(number, label, arrival),
-            _ => self.messages.push(number, label, arrival),
+        number
+    }
+
+    /// `enqueue` finds its place, should it have to wait.
+    fn route(
+        &mut self,
+        number: u32,
+        enqueue: fn(&mut Messages, u32, Label, u64),
+        peers: &mut Peers,
+        operations: &mut Operations,
+    ) {
+        let message = &mut self.waiting[number as usize];
+        let (label, arrival) = (message.label(), message.arrival);
+        match message.heading.class {
+            Class::Tagged => match self.receives.find(&label) {
+                Some(receive) => {
+                    self.receives.remove(receive);
+                    return self.deliver(number, operations.id_at(receive), peers, operations);
+                }
+                None => enqueue(&mut self.tagged, number, label, arrival),
+            },
+            Class::Active if self.handlers.contains(&(label.tag as u16)) => {
+                enqueue(&mut self.active, number, label, arrival);
+                operations.calls.ensure_messages(self.active.len());
+            }
+            Class::Active => return self.refuse(number, peers, operations),
+            Class::Reply => return self.answer_call(number, peers, operations),
         }
+        message.is_queued = true;
         operations.news += 1;
     }
 
-    pub(super) fn deliver(
-        &mut self,
-        message: Waiting,
-        receive: OperationId,
-        peers: &mut Peers,
-        operations: &mut Operations,
-    ) {
-        let Some(sink) = match_up(receive, message.label, message.len, message.arrival, operations)
-        else {
-            return self.discard(message, peers, operations);
-        };
-        let id = PeerId(message.label.source);
-        self.free_credit(id, message.charge, peers);
-        match message.body {
-            Body::Bytes(bytes, prefix) => {
-                sink.copy_from(Span::of(&bytes).skip(prefix));
-                self.spare.keep(bytes);
-                operations.finish_part(receive);
-            }
-            Body::Offer(offer) => {
-                _ = peers.tell(id, |peer| peer.accept(offer, receive, sink, operations))
-            }
-            Body::Arriving(orphan) => operations.set_orphan(orphan, Some(Orphan::Next(receive))),
-            Body::Lost(error) => operations.fail(receive, error),
+    /// Drops an active message that has no handler.
+    #[cold]
+    fn refuse(&mut self, number: u32, peers: &mut Peers, operations: &mut Operations) {
+        let Waiting { heading, source, .. } = self.waiting[number as usize];
+        if let Some(call) = heading.call() {
+            peers.tell(source, |peer| peer.refuse_call(call, heading.tag, Refusal::UnknownHandler));
+        } else if peers.tell(source, |peer| peer.refuse_message(heading.tag)) == Some(true) {
+            let (peer, handler) = (&peers[source].info, heading.tag);
+            contain_panic(
+                || tracing::warn!(%peer, handler, "dropped an active message: no handler has its id"),
+            );
+        }
+        self.discard(number, peers, operations);
+    }
+
+    fn unqueue(&mut self, number: u32) {
+        let message = &mut self.waiting[number as usize];
+        if std::mem::take(&mut message.is_queued) {
+            let is_tagged = message.heading.class == Class::Tagged;
+            if is_tagged { &mut self.tagged } else { &mut self.active }.remove(number);
         }
     }
 
-    pub(super) fn on_withdraw(&mut self, id: PeerId, offer: u32, peers: &mut Peers) {
-        let Some(number) = peers[id].offers.number_of(offer) else { return };
-        match &mut self.waiting[number as usize] {
-            Waiting { active: Some(_), body, .. } => {
-                *body = Body::Lost(Refusal::Withdrawn.to_error(0, &[]))
-            }
-            _ => drop(self.take(number)),
-        }
-        peers.tell(id, |peer| peer.decline(offer, Some(Refusal::Withdrawn)));
+    /// Takes a message out for good, and frees its credit.
+    fn take(&mut self, number: u32, peers: &mut Peers) -> Waiting {
+        self.unqueue(number);
+        let message = self.waiting.remove(number as usize);
+        self.charged -= message.charge;
+        self.free_credit(message.source, message.charge, peers);
+        message
     }
 
-    pub(super) fn discard(
-        &mut self,
-        message: Waiting,
-        peers: &mut Peers,
-        operations: &mut Operations,
-    ) {
-        let id = PeerId(message.label.source);
-        self.free_credit(id, message.charge, peers);
-        match message.body {
-            Body::Offer(offer) => _ = peers.tell(id, |peer| peer.decline(offer, None)),
+    pub(super) fn discard(&mut self, number: u32, peers: &mut Peers, operations: &mut Operations) {
+        let Waiting { source, body, .. } = self.take(number, peers);
+        match body {
+            Body::Offer(offer) => _ = peers.tell(source, |peer| peer.decline(offer, None)),
             Body::Arriving(orphan) => operations.set_orphan(orphan, None),
             Body::Bytes(..) | Body::Lost(_) => {}
         }
@@ -323,59 +237,45 @@ impl Inbox {
         }
     }
 
+    pub(super) fn on_withdraw(&mut self, id: PeerId, offer: u32, peers: &mut Peers) {
+        let Some(number) = peers[id].offers.number_of(offer) else { return };
+        match &mut self.waiting[number as usize] {
+            Waiting { is_queued: true, .. } => drop(self.take(number, peers)),
+            Waiting { body, .. } => *body = Body::Lost(Refusal::Withdrawn.to_error(0, &[])),
+        }
+        peers.tell(id, |peer| peer.decline(offer, Some(Refusal::Withdrawn)));
+    }
+
+    /// Gives up the message that was arriving when its link went down.
+    pub(super) fn abandon(&mut self, partial: Waiting) {
+        self.budget.repay(partial.charge);
+    }
+
     /// A peer's offers can no longer be fetched. Receives that match them learn why.
     pub(super) fn void_offers(&mut self, id: PeerId, error: &Error, peers: &mut Peers) {
+        self.holders.remove(&id);
         for &number in peers[id].offers.void_waiting() {
             self.waiting[number as usize].body = Body::Lost(error.clone());
         }
     }
 
-    /// Forgets those of `numbers` that are still voided offers of a peer which has gone. They cost no
+    /// Forgets those of `numbers` that are still voided offers of a peer which has gone. Some cost no
     /// credit, so nothing else would bound them.
-    pub(super) fn drop_lost(&mut self, id: PeerId, numbers: &[u32]) {
+    pub(super) fn drop_lost(&mut self, id: PeerId, numbers: &[u32], peers: &mut Peers) {
         let is_void = |message: &Waiting| {
             matches!(message.body, Body::Lost(_))
-                && (message.label.source, message.charge) == (id.0, 0)
-                && message.active.is_none()
+                && (message.source, message.heading.class, message.is_queued)
+                    == (id, Class::Tagged, true)
         };
         for &number in numbers {
             if self.waiting.get(number as usize).is_some_and(is_void) {
-                self.take(number);
+                self.take(number, peers);
             }
         }
     }
 }
 
-/// Gives a receive its message's label. Returns where the bytes go, unless they do not fit.
-#[inline(always)]
-fn match_up(
-    id: OperationId,
-    label: Label,
-    len: usize,
-    arrival: u64,
-    operations: &mut Operations,
-) -> Option<SpanMut<'static>> {
-    operations.tie(id, PeerId(label.source));
-    let operation = operations.pending(id)?;
-    (operation.purpose, operation.pins) = (Purpose::Matched, 1);
-    (operation.label, operation.value, operation.arrival) = (label, len as u64, arrival);
-    let room = operation.sink.len();
-    let sink = operation.sink.get(0, len);
-    if sink.is_none() {
-        operations.fail(id, truncated(label.tag, len, room));
-    }
-    sink
-}
-
-#[inline(always)]
-pub(super) fn label(id: PeerId, header: &Header) -> Label {
-    Label { tag: header.a, source: id.0, space: split(header.b).0 }
-}
-
-#[cold]
-fn truncated(tag: u64, len: usize, room: usize) -> Error {
-    let text = format!(
-        "the message with tag {tag} has {len} bytes, and its buffer only {room}; it was dropped (use a larger buffer, or probe for the length first)"
-    );
-    Error::new(ErrorKind::Truncated, text)
+fn describe(heading: &Heading, source: PeerId, len: usize) -> Completion {
+    let immediate = heading.immediate.filter(|_| heading.class == Class::Tagged);
+    Completion { value: len as u64, tag: heading.tag, source: source.0, immediate, output: None }
 }

@@ -10,6 +10,7 @@ use super::payload::Target;
 use crate::engine::operations::{OperationId, Operations, Output};
 use crate::error::Result;
 use crate::memory::shared::{Span, SpanMut};
+use crate::memory::spans::Spans;
 use crate::protocol::epochs::Epoch;
 use crate::protocol::frame::{Header, MOST_AWAITED, MOST_UNPACKS, Refusal, flag};
 use crate::protocol::violation;
@@ -98,7 +99,7 @@ impl Peer {
             operations.add_part(operation);
             epoch.inspect(|&epoch| self.order.epochs.rejoin(epoch));
         }
-        Ok(Target::Operation(operation, part, epoch))
+        Ok(Target::Operation(operation, Spans::One(part), 0, epoch))
     }
 
     /// Returns a key that nobody wants any more.

@@ -14,7 +14,7 @@ use super::control::Frame;
 use super::keys::UnpackedKey;
 use super::slices::Flight;
 use super::turn::{Current, Step, TURN};
-use crate::engine::operations::{OperationId, Operations};
+use crate::engine::operations::{self, OperationId, Operations};
 use crate::error::{Error, Result};
 use crate::memory::atomic::Update;
 use crate::memory::bulk;
@@ -40,7 +40,7 @@ pub(in crate::engine) struct BulkLane {
     next: usize,
     /// How many are queued, and their bytes.
     queued: usize,
-    pub(super) backlog: usize,
+    pub(in crate::engine) backlog: usize,
     /// Slices that the link is moving, by the ids that it knows them by.
     pub(super) flights: Slab<Flight>,
 }
@@ -62,6 +62,8 @@ pub(in crate::engine) struct Transfer {
     pub(super) in_frames: bool,
     /// Whether a lane has failed under it before.
     pub(super) was_lost: bool,
+    /// Whether an earlier slice has been split off.
+    pub(super) is_continued: bool,
 }
 
 #[derive(Clone)]
@@ -107,6 +109,7 @@ impl Transfer {
             total: len,
             in_frames: false,
             was_lost: false,
+            is_continued: false,
         }
     }
 
@@ -202,6 +205,12 @@ impl Peer {
             };
             self.retire(&mut transfer, stop, operations);
             return Ok(Step::Moved(0));
+        } else if matches!(transfer.purpose, Purpose::Fetch { .. })
+            && operations
+                .pending(transfer.operation)
+                .is_none_or(|it| it.purpose == operations::Purpose::Dropped)
+        {
+            return Ok(self.do_without_adapter(transfer, operations));
         }
         self.move_slice(transfer, operations, io)
     }
@@ -243,7 +252,7 @@ impl Peer {
         operations: &mut Operations,
     ) -> Transfer {
         if len < transfer.len {
-            let mut rest = transfer.clone();
+            let mut rest = Transfer { is_continued: true, ..transfer.clone() };
             rest.keep(len, transfer.len - len);
             transfer.keep(0, len);
             operations.add_part(rest.operation);
@@ -349,7 +358,11 @@ impl Peer {
             Purpose::Put(key) => {
                 self.order.has_unflushed = true;
                 return self.send_counted(
-                    header(Kind::Put, key.handle()),
+                    header(Kind::Put, key.handle()).flagged(if transfer.is_continued {
+                        flag::CONTINUED
+                    } else {
+                        0
+                    }),
                     transfer.local.first(len),
                     sent,
                 );

@@ -79,6 +79,10 @@ impl ControlLane {
         !self.replies.is_empty() || !self.requests.is_empty()
     }
 
+    pub(in crate::engine) fn len(&self) -> usize {
+        self.replies.len() + self.requests.len()
+    }
+
     pub(in crate::engine) fn replies(&self) -> usize {
         self.replies.len()
     }

@@ -83,6 +83,8 @@ impl Peer {
         bytes: Span<'_>,
     ) -> Result<Option<Target>> {
         let (grant, offset) = self.exports.granted(&header, Access::WRITE, header.len())?;
+        self.counters.puts_served += u64::from(header.flags() & flag::CONTINUED == 0);
+        self.counters.bytes_written = self.counters.bytes_written.wrapping_add(header.len() as u64);
         if bytes.len() < header.len() {
             return Ok(Some(Target::Put(grant.clone(), header.handle(), offset)));
         }
@@ -95,6 +97,8 @@ impl Peer {
     pub(in crate::engine) fn serve_get(&mut self, header: Header) -> Result<()> {
         let len = header.c as usize;
         let (grant, start) = self.exports.granted(&header, Access::READ, len)?;
+        self.counters.gets_served += 1;
+        self.counters.bytes_read = self.counters.bytes_read.wrapping_add(len as u64);
         let purpose = Purpose::Answer { grant: grant.clone(), request: header.request(), start };
         if self.may_send() {
             let answer = Transfer::new(OperationId::NONE, purpose, Span::EMPTY, 0);
@@ -116,6 +120,7 @@ impl Peer {
         let wide = header.flags() & flag::WIDE != 0;
         let update = Update { operator, wide, operand: header.c, expected: u64::from_le(expected) };
         let (grant, offset) = self.exports.granted_word(&header, Access::ATOMIC, update.width())?;
+        self.counters.atomics_served += 1;
         let outcome = grant
             .update(offset, update)
             .map_or(Err((Refusal::Stale, String::new())), |old| old.map_err(explain));
@@ -250,6 +255,11 @@ impl Peer {
         {
             self.reply(Frame::refusal(Header::with(Kind::Refused, handle.into()), refusal, text));
         }
+    }
+
+    /// Tells the peer that a call to this handler will get no reply.
+    pub(in crate::engine) fn refuse_call(&mut self, call: u64, handler: u64, refusal: Refusal) {
+        self.reply(Frame::refusal(Header::new(Kind::Unanswered, [call, handler, 0]), refusal, ""));
     }
 
     /// Reports an active message that has no handler. False if another was reported since the last flush.

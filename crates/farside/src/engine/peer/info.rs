@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::OnceLock;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::connect::PassedOver;
 use crate::protocol::transport::Transport;
@@ -20,6 +20,16 @@ impl PeerId {
     #[inline(always)]
     pub(in crate::engine) fn index(self) -> usize {
         self.0 as usize & ((1 << Self::INDEX_BITS) - 1)
+    }
+}
+
+/// Names an endpoint. No other endpoint of this process ever gets the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct EndpointId(pub(crate) u64);
+
+impl From<EndpointId> for u64 {
+    fn from(id: EndpointId) -> Self {
+        id.0
     }
 }
 
@@ -81,4 +91,60 @@ pub struct Counters {
     pub inlined: u64,
     /// Those that asked for a completion.
     pub signalled: u64,
+    /// Times that a send had to ask the peer for credit.
+    pub credit_stalls: u64,
+    /// The peer's puts that this side's CPU carried out. Those through a mapping or an adapter pass unseen.
+    pub puts_served: u64,
+    /// The same for its gets.
+    pub gets_served: u64,
+    /// The same for its atomics.
+    pub atomics_served: u64,
+    /// Bytes that the served puts wrote here.
+    pub bytes_written: u64,
+    /// Bytes that the served gets read here.
+    pub bytes_read: u64,
+}
+
+impl Counters {
+    pub(in crate::engine) fn plus(mut self, other: &Self) -> Self {
+        macro_rules! add {
+            ($($field:ident),*) => {
+                let Self { $($field),* } = other;
+                $(self.$field = self.$field.wrapping_add(*$field);)*
+            };
+        }
+        add!(
+            puts,
+            gets,
+            atomics,
+            messages_sent,
+            messages_received,
+            bytes_sent,
+            bytes_received,
+            posts,
+            work_requests,
+            inlined,
+            signalled,
+            credit_stalls,
+            puts_served,
+            gets_served,
+            atomics_served,
+            bytes_written,
+            bytes_read
+        );
+        self
+    }
+}
+
+impl MappedCounts {
+    pub(in crate::engine) fn load(&self) -> Counters {
+        Counters {
+            puts: self.puts.load(Relaxed),
+            gets: self.gets.load(Relaxed),
+            atomics: self.atomics.load(Relaxed),
+            bytes_sent: self.bytes_put.load(Relaxed),
+            bytes_received: self.bytes_got.load(Relaxed),
+            ..Counters::default()
+        }
+    }
 }

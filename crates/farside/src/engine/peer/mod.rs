@@ -4,6 +4,7 @@ pub(super) mod awaited;
 pub(super) mod bulk;
 pub(super) mod control;
 mod exports;
+mod held_back;
 mod info;
 pub(crate) mod keys;
 pub(super) mod liveness;
@@ -18,7 +19,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub(crate) use info::PeerId;
-pub use info::{Counters, Info};
+pub use info::{Counters, EndpointId, Info};
 
 use crate::error::{Error, Result};
 use crate::transport::link::Link;

@@ -8,18 +8,29 @@ use super::control::Frame;
 use super::payload::Target;
 use crate::engine::operations::{OperationId, Operations};
 use crate::error::Result;
-use crate::memory::shared::{Span, SpanMut};
-use crate::protocol::credit::Window;
-use crate::protocol::frame::{Header, Kind, MOST_OFFERS, ReadOutcome, Refusal, SliceKey, split};
+use crate::memory::shared::Span;
+use crate::memory::spans::Spans;
+use crate::protocol::credit::{UNPAID_OFFERS, Window};
+use crate::protocol::frame::{
+    Header, Kind, MOST_OFFERS, ReadOutcome, Refusal, SliceKey, flag, split,
+};
+use crate::protocol::heading::{Allowance, Offer};
 use crate::protocol::violation;
+
+/// A slice that spans more buffers of a list than this comes in frames.
+const MOST_READS: usize = 64;
 
 #[derive(Default)]
 pub(in crate::engine) struct Offers {
-    /// The peer's credit for whole messages.
+    /// The peer's credit for its messages.
     pub(in crate::engine) window: Window,
     /// By their ids.
     waiting: HashMap<u32, Waiting>,
     accepted: HashMap<u32, Accepted>,
+    /// How many of those that wait cost no credit.
+    unpaid: usize,
+    /// By the slices' ids.
+    fetches: HashMap<u32, Fetch>,
     /// The numbers in the inbox of those that can no longer be fetched.
     pub(in crate::engine) lost: Vec<u32>,
 }
@@ -27,6 +38,7 @@ pub(in crate::engine) struct Offers {
 struct Waiting {
     /// Its number in the inbox.
     number: u32,
+    is_unpaid: bool,
     /// The `Readable` frame of a first slice.
     early: Option<Box<(Header, SliceKey)>>,
 }
@@ -34,8 +46,18 @@ struct Waiting {
 /// It is one part of its receive, until all its bytes have been counted.
 struct Accepted {
     operation: OperationId,
-    sink: SpanMut<'static>,
+    len: usize,
+    /// Whether the message has more bytes than were accepted.
+    is_partial: bool,
     left: usize,
+}
+
+/// A slice that is being read, with one read for each buffer that it spans.
+struct Fetch {
+    len: usize,
+    reads: usize,
+    /// The worst so far.
+    outcome: ReadOutcome,
 }
 
 impl Offers {
@@ -43,14 +65,21 @@ impl Offers {
         !self.accepted.is_empty()
     }
 
-    pub(in crate::engine) fn admits(&self, offer: u32) -> bool {
+    pub(in crate::engine) fn admits(&self, offer: &Offer<'_>) -> bool {
         self.waiting.len() + self.accepted.len() < MOST_OFFERS
-            && !self.waiting.contains_key(&offer)
-            && !self.accepted.contains_key(&offer)
+            && (offer.allowance != Allowance::Unpaid || self.unpaid < 2 * UNPAID_OFFERS)
+            && !self.waiting.contains_key(&offer.id)
+            && !self.accepted.contains_key(&offer.id)
     }
 
-    pub(in crate::engine) fn add_waiting(&mut self, offer: u32, number: u32) {
-        self.waiting.insert(offer, Waiting { number, early: None });
+    pub(in crate::engine) fn add_waiting(&mut self, offer: &Offer<'_>, number: u32) {
+        let is_unpaid = offer.allowance == Allowance::Unpaid;
+        self.unpaid += usize::from(is_unpaid);
+        self.waiting.insert(offer.id, Waiting { number, is_unpaid, early: None });
+    }
+
+    fn remove_waiting(&mut self, offer: u32) -> Option<Waiting> {
+        self.waiting.remove(&offer).inspect(|it| self.unpaid -= usize::from(it.is_unpaid))
     }
 
     pub(in crate::engine) fn number_of(&self, offer: u32) -> Option<u32> {
@@ -64,17 +93,21 @@ impl Offers {
         &self.lost[before..]
     }
 
-    /// The receive of an accepted offer, its whole length, and the part of its buffer that a frame names.
+    /// The receive of an accepted offer, its length and its buffers, if they have the range that a frame names.
     fn locate(
         &self,
         offer: u32,
         offset: u64,
         len: usize,
-    ) -> Result<(OperationId, usize, SpanMut<'static>)> {
-        let accepted =
-            self.accepted.get(&offer).filter(|accepted| (1..=accepted.left).contains(&len));
-        let found = accepted
-            .and_then(|it| Some((it.operation, it.sink.len(), it.sink.get(offset as usize, len)?)));
+        operations: &mut Operations,
+    ) -> Result<(OperationId, usize, Spans<true>)> {
+        let end = (offset as usize).saturating_add(len);
+        let fits = |it: &&Accepted| (1..=it.left).contains(&len) && end <= it.len;
+        let found = self.accepted.get(&offer).filter(fits).and_then(|accepted| {
+            let receive = operations.pending(accepted.operation)?;
+            receive.filled = receive.filled.max(end);
+            Some((accepted.operation, accepted.len, receive.sinks()))
+        });
         found.ok_or_else(|| violation("data that was not accepted"))
     }
 
@@ -89,21 +122,23 @@ impl Offers {
 }
 
 impl Peer {
-    /// Has an offered message come into `sink`, which has its length.
+    /// Has the first `len` bytes of an offered message come into the buffers of a receive.
     pub(in crate::engine) fn accept(
         &mut self,
         offer: u32,
         operation: OperationId,
-        sink: SpanMut<'static>,
+        len: usize,
+        is_partial: bool,
         operations: &mut Operations,
     ) {
-        if sink.is_empty() {
+        if len == 0 {
             self.decline(offer, None);
             return operations.finish_part(operation);
         }
-        self.reply(Frame::bare(Header::new(Kind::Accept, [offer.into(), sink.len() as u64, 0])));
-        self.offers.accepted.insert(offer, Accepted { operation, sink, left: sink.len() });
-        if let Some(early) = self.offers.waiting.remove(&offer).and_then(|waiting| waiting.early) {
+        self.reply(Frame::bare(Header::new(Kind::Accept, [offer.into(), len as u64, 0])));
+        self.offers.accepted.insert(offer, Accepted { operation, len, is_partial, left: len });
+        let early = self.offers.remove_waiting(offer).and_then(|waiting| waiting.early);
+        if let Some(early) = early.filter(|_| !is_partial) {
             // It was checked against the offer's length when it came.
             _ = self.fetch(early.0, early.1, operations);
         }
@@ -111,7 +146,7 @@ impl Peer {
 
     /// Answers an offer without asking for its bytes.
     pub(in crate::engine) fn decline(&mut self, offer: u32, refusal: Option<Refusal>) {
-        self.offers.waiting.remove(&offer);
+        self.offers.remove_waiting(offer);
         let header = Header::with(Kind::Accept, offer.into());
         self.reply(Frame::bare(header.flagged(refusal.map_or(0, |refusal| refusal as u8))));
     }
@@ -122,10 +157,11 @@ impl Peer {
         header: Header,
         operations: &mut Operations,
     ) -> Result<Target> {
-        let (operation, _, sink) = self.offers.locate(header.a as u32, header.b, header.len())?;
+        let (operation, _, sinks) =
+            self.offers.locate(header.a as u32, header.b, header.len(), operations)?;
         operations.add_part(operation);
         self.offers.count(header.a as u32, header.len(), operations);
-        Ok(Target::Operation(operation, sink, None))
+        Ok(Target::Operation(operation, sinks, header.b as usize, None))
     }
 
     /// `len_of` gives the length of the message that has a number in the inbox.
@@ -139,16 +175,20 @@ impl Peer {
         let (offer, key) =
             (split(header.a).0, bytes.read().ok_or_else(|| violation("a slice without a key"))?);
         match self.offers.waiting.get_mut(&offer) {
-            Some(Waiting { number, early: early @ None })
+            Some(Waiting { number, early: early @ None, .. })
                 if header.b == 0 && (1..=len_of(*number) as u64).contains(&header.c) =>
             {
                 *early = Some(Box::new((header, key)));
                 Ok(())
             }
             Some(_) => Err(violation("a slice of a message that was not accepted")),
-            // The early slice of a message that has been declined.
-            None if !self.offers.accepted.contains_key(&offer) => Ok(()),
-            None => self.fetch(header, key, operations),
+            None => match self.offers.accepted.get(&offer) {
+                Some(it) if !it.is_partial || header.flags() & flag::EARLY == 0 => {
+                    self.fetch(header, key, operations)
+                }
+                // The early slice of a message that has been declined, or is taken only in part.
+                _ => Ok(()),
+            },
         }
     }
 
@@ -158,32 +198,55 @@ impl Peer {
         key: SliceKey,
         operations: &mut Operations,
     ) -> Result<()> {
-        let (offer, slice) = split(readable.a);
-        let (operation, total, sink) =
-            self.offers.locate(offer, readable.b, readable.c as usize)?;
+        let ((offer, slice), start, len) =
+            (split(readable.a), readable.b as usize, readable.c as usize);
+        let (operation, total, sinks) = self.offers.locate(offer, readable.b, len, operations)?;
+        let reads = sinks.parts(start, len).take(MOST_READS + 1).count();
         // The peer takes its slices back when it hears of our close.
-        if self.may_send() && !self.is_down() {
+        if !self.may_send() || self.is_down() {
+            return Ok(());
+        } else if reads > MOST_READS {
+            self.report_read(slice, ReadOutcome::Declined);
+            return Ok(());
+        }
+        let fetch = Fetch { len, reads, outcome: ReadOutcome::Arrived };
+        if self.offers.fetches.insert(slice, fetch).is_some() {
+            return Err(violation("a slice that is being read already"));
+        }
+        for (sink, offset) in sinks.parts(start, len) {
             operations.add_part(operation);
-            let purpose = Purpose::Fetch { offer, slice, key, sink };
+            let address = key.address.get().wrapping_add((offset - start) as u64).into();
+            let purpose = Purpose::Fetch { offer, slice, key: SliceKey { address, ..key }, sink };
             self.bulk
                 .push(Transfer { total, ..Transfer::new(operation, purpose, sink.readable(), 0) });
         }
         Ok(())
     }
 
-    /// Tells the peer what became of a slice that it left for us to read.
+    /// Ends a read. After the last of its slice, it tells the peer what became of that.
     pub(super) fn end_fetch(
         &mut self,
         transfer: &mut Transfer,
         outcome: ReadOutcome,
         operations: &mut Operations,
     ) {
-        if let Purpose::Fetch { offer, slice, .. } = transfer.purpose {
-            self.reply(Frame::bare(Header::with(Kind::Read, slice.into()).flagged(outcome as u8)));
-            if outcome == ReadOutcome::Arrived {
-                self.offers.count(offer, transfer.len, operations);
+        if let Purpose::Fetch { offer, slice, .. } = transfer.purpose
+            && let Some(mut fetch) = self.offers.fetches.remove(&slice)
+        {
+            (fetch.reads, fetch.outcome) = (fetch.reads - 1, fetch.outcome.max(outcome));
+            if fetch.reads > 0 {
+                self.offers.fetches.insert(slice, fetch);
+            } else {
+                self.report_read(slice, fetch.outcome);
+                if fetch.outcome == ReadOutcome::Arrived {
+                    self.offers.count(offer, fetch.len, operations);
+                }
             }
         }
         self.retire(transfer, None, operations);
+    }
+
+    fn report_read(&mut self, slice: u32, outcome: ReadOutcome) {
+        self.reply(Frame::bare(Header::with(Kind::Read, slice.into()).flagged(outcome as u8)));
     }
 }

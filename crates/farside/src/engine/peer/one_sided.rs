@@ -39,6 +39,7 @@ pub(super) enum Barrier {
 /// An operation being started. It gets its id when the first of its parts has to wait.
 pub(in crate::engine) struct Starting<'a> {
     pub(in crate::engine) id: Option<OperationId>,
+    pub(in crate::engine) purpose: operations::Purpose,
     pub(in crate::engine) operations: &'a mut Operations,
 }
 
@@ -125,8 +126,8 @@ impl Peer {
         }
     }
 
-    fn add_part(&self, Starting { id, operations }: &mut Starting<'_>) -> OperationId {
-        let id = *id.get_or_insert_with(|| operations.begin(self.id, operations::Purpose::Plain));
+    fn add_part(&self, Starting { id, purpose, operations }: &mut Starting<'_>) -> OperationId {
+        let id = *id.get_or_insert_with(|| operations.begin(self.id, *purpose));
         operations.add_part(id);
         id
     }

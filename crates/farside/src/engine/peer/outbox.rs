@@ -7,11 +7,14 @@ use slab::Slab;
 use super::Peer;
 use super::bulk::{Purpose, Transfer};
 use super::control::Frame;
+use super::held_back::HeldBack;
 use crate::engine::operations::{OperationId, Operations};
 use crate::error::{Error, Result};
 use crate::memory::shared::Span;
-use crate::protocol::credit::{Credit, Short, cost};
-use crate::protocol::frame::{Header, Kind, MOST_OFFERS, Refusal, flag, join};
+use crate::memory::spans::Spans;
+use crate::protocol::credit::{Credit, Short, UNPAID_OFFERS, cost, offer_cost};
+use crate::protocol::frame::{Header, Kind, MOST_OFFERS, Refusal};
+use crate::protocol::heading::{Allowance, Class, Heading, Offer};
 use crate::protocol::violation;
 use crate::transport::io::Io;
 use crate::transport::slice::Taken;
@@ -24,26 +27,41 @@ const MOST_EARLY: usize = 4;
 #[derive(Default)]
 pub(in crate::engine) struct Outbox {
     pub(in crate::engine) credit: Credit,
-    /// Messages that wait for credit, or for room to be announced.
-    held: VecDeque<(OperationId, Message)>,
+    /// Messages that have just been started, or wait for the answer to a request for credit.
+    queue: VecDeque<(OperationId, Message)>,
+    /// Messages for which the peer has no room. It has been told so, if there is this.
+    pub(super) held_back: Option<Box<HeldBack>>,
     offers: Slab<Offered>,
+    /// How many of those are unpaid and unanswered: tagged ones, and active ones.
+    unpaid: [usize; 2],
     /// How many slices the peer may read or soon will, and how many of them it has not accepted.
     pub(super) exposed: usize,
     early: usize,
 }
 
 pub(in crate::engine) struct Message {
-    pub(in crate::engine) tag: u64,
-    pub(in crate::engine) space: u32,
-    /// An active message's header.
-    pub(in crate::engine) active: Option<Vec<u8>>,
-    pub(in crate::engine) data: Span<'static>,
+    pub(in crate::engine) heading: Heading,
+    /// That of an active message or a reply.
+    pub(in crate::engine) header: Vec<u8>,
+    pub(in crate::engine) data: Spans,
+}
+
+/// What came of trying to let a message go.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Release {
+    Gone,
+    /// An answer is on its way, which may let it go.
+    Wait,
+    /// The peer has no room even for its announcement.
+    NoRoom,
 }
 
 /// A message that has been announced. It is one part of its operation until all its bytes are counted.
 struct Offered {
     operation: OperationId,
-    data: Span<'static>,
+    data: Spans,
+    /// Its class, while it counts as unpaid.
+    unpaid: Option<Class>,
     left: usize,
     is_accepted: bool,
     /// The id and length of a first slice that went with the offer, until that is answered.
@@ -52,12 +70,22 @@ struct Offered {
 
 impl Outbox {
     #[inline(always)]
-    pub(super) fn has_held(&self) -> bool {
-        !self.held.is_empty()
+    pub(super) fn has_queued(&self) -> bool {
+        !self.queue.is_empty() || self.held_back.as_ref().is_some_and(|held| held.len() > 0)
+    }
+
+    /// The messages that have been neither sent nor announced.
+    pub(in crate::engine) fn queued(&self) -> usize {
+        self.queue.len() + self.held_back.as_ref().map_or(0, |held| held.len())
     }
 
     pub(in crate::engine) fn undelivered(&self) -> usize {
-        self.held.len() + self.offers.len()
+        self.queued() + self.offers.len()
+    }
+
+    /// Forgets an offer that was sought, and that no receive has taken.
+    pub(super) fn void_offer(&mut self, offer: u32) {
+        self.offers.remove(offer as usize);
     }
 
     pub(super) fn is_accepted(&self, offer: u32) -> bool {
@@ -69,6 +97,12 @@ impl Outbox {
         offered.left -= len;
         if offered.left == 0 {
             operations.finish_part(self.offers.remove(offer as usize).operation);
+        }
+    }
+
+    fn end_allowance(&mut self, offer: u32) {
+        if let Some(class) = self.offers[offer as usize].unpaid.take() {
+            self.unpaid[class as usize] -= 1;
         }
     }
 
@@ -112,7 +146,7 @@ impl Peer {
     }
 
     /// Queues a message, as one more part of its operation.
-    pub(in crate::engine) fn hold(
+    pub(in crate::engine) fn queue_message(
         &mut self,
         operation: OperationId,
         message: Message,
@@ -120,70 +154,145 @@ impl Peer {
     ) {
         operations.add_part(operation);
         self.counters.messages_sent += 1;
-        self.counters.bytes_sent +=
-            (message.active.as_ref().map_or(0, Vec::len) + message.data.len()) as u64;
-        self.outbox.held.push_back((operation, message));
+        self.counters.bytes_sent += (message.header.len() + message.data.len()) as u64;
+        self.outbox.queue.push_back((operation, message));
     }
 
-    /// Queues the held messages that may go now. From then on they cannot simply be dropped.
+    /// Passes the messages that may go now to the control lane.
     #[inline]
-    pub(super) fn release_held(&mut self, operations: &mut Operations, io: &mut Io) {
-        while let Some((id, message)) = self.outbox.held.pop_front() {
-            let Some(operation) = operations.pending(id) else { continue };
-            let (prefix, data) = (message.active.as_deref().unwrap_or_default(), message.data);
-            let (flags, len) = (
-                if message.active.is_some() { flag::ACTIVE } else { 0 },
-                prefix.len() + data.len(),
-            );
-            let is_short =
-                len <= if prefix.is_empty() { self.link.limits().eager } else { LONGEST_JOINED };
-            let credit = &mut self.outbox.credit;
-            let lack =
-                (is_short && !credit.covers(cost(len))).then(|| credit.fall_short(cost(len)));
-            if is_short && lack.is_none() {
-                credit.spend(cost(len));
-                operation.pins += 1;
-                let header = Header::new(
-                    Kind::Eager,
-                    [message.tag, message.space.into(), prefix.len() as u64],
-                )
-                .flagged(flags);
-                let frame = match prefix {
-                    [] => Frame::local(header, data),
-                    _ => Frame::bytes(header, [prefix, &data.to_vec()].concat()),
-                };
-                self.request(frame.of(id));
-            } else if matches!(lack, None | Some(Short::Announce))
-                && self.outbox.offers.len() < MOST_OFFERS
-            {
-                let offer = self.outbox.offers.vacant_key() as u32;
-                operation.pins += 1;
-                operation.extra().offer = Some(offer);
-                let header = Header::new(
-                    Kind::Offer,
-                    [message.tag, join(message.space, offer), data.len() as u64],
-                );
-                self.request(Frame::bytes(header.flagged(flags), prefix.to_vec()));
-                let early = self.expose_early(
-                    Transfer::new(id, Purpose::Message(offer), data, 0),
-                    operations,
-                    io,
-                );
-                self.outbox.offers.insert(Offered {
-                    operation: id,
-                    data,
-                    left: data.len(),
-                    is_accepted: false,
-                    early,
-                });
-            } else {
-                if lack == Some(Short::Ask) {
-                    self.reply(Frame::bare(Header::with(Kind::Want, cost(len) as u64)));
+    pub(super) fn release_messages(&mut self, operations: &mut Operations, io: &mut Io) {
+        while let Some((id, message)) = self.outbox.queue.pop_front() {
+            let release = match &self.outbox.held_back {
+                _ if operations.pending(id).is_none() => continue,
+                Some(held) if held.has(message.heading.class) => Release::NoRoom,
+                _ => self.release_message(id, &message, operations, io),
+            };
+            match release {
+                Release::Gone => {}
+                Release::NoRoom => self.hold_back(id, message, operations),
+                Release::Wait => {
+                    self.outbox.queue.push_front((id, message));
+                    break;
                 }
-                return self.outbox.held.push_front((id, message));
             }
-            self.order.has_unflushed |= flags != 0;
         }
+        if self.outbox.held_back.is_some() {
+            self.release_held_back(operations, io);
+        }
+    }
+
+    /// Sends or announces a message if the peer has room for that. From then on it cannot simply be dropped.
+    pub(super) fn release_message(
+        &mut self,
+        id: OperationId,
+        message: &Message,
+        operations: &mut Operations,
+        io: &mut Io,
+    ) -> Release {
+        let Message { heading, header, data } = message;
+        let len = header.len() + data.len();
+        if len <= if header.is_empty() { self.link.limits().eager } else { LONGEST_JOINED } {
+            match self.pay(cost(len)) {
+                Release::Gone => return self.send_eagerly(id, message, operations),
+                Release::Wait => return Release::Wait,
+                Release::NoRoom => {}
+            }
+        }
+        // Replies must get through whatever else is announced, and so must one message that is sought.
+        let offers = self.outbox.offers.len();
+        let allowance = match heading.class {
+            Class::Reply if offers + 1 < MOST_OFFERS => Allowance::Reply,
+            Class::Reply => return Release::Wait,
+            _ if offers >= MOST_OFFERS / 2 => return Release::NoRoom,
+            class if self.outbox.unpaid[class as usize] < UNPAID_OFFERS => Allowance::Unpaid,
+            _ => match self.pay(offer_cost(header.len())) {
+                Release::Gone => Allowance::Paid,
+                lack => return lack,
+            },
+        };
+        self.announce(id, message, allowance, operations, io);
+        Release::Gone
+    }
+
+    /// Spends credit, or else asks for it.
+    fn pay(&mut self, cost: usize) -> Release {
+        if self.outbox.credit.covers(cost) {
+            self.outbox.credit.spend(cost);
+            return Release::Gone;
+        }
+        match self.outbox.credit.fall_short(cost) {
+            Short::Ask => {
+                self.counters.credit_stalls += 1;
+                self.reply(Frame::bare(Header::with(Kind::Want, cost as u64)));
+                Release::Wait
+            }
+            Short::Wait => Release::Wait,
+            Short::Announce => Release::NoRoom,
+        }
+    }
+
+    fn send_eagerly(
+        &mut self,
+        id: OperationId,
+        Message { heading, header, data }: &Message,
+        operations: &mut Operations,
+    ) -> Release {
+        let frame = match data {
+            Spans::One(data) if header.is_empty() => Frame::local(heading.eager(0), *data),
+            _ => {
+                let mut joined = header.clone();
+                data.append_to(usize::MAX, &mut joined);
+                Frame::bytes(heading.eager(header.len()), joined)
+            }
+        };
+        operations.pending(id).into_iter().for_each(|operation| operation.pins += 1);
+        self.note_message(heading);
+        self.request(frame.of(id));
+        Release::Gone
+    }
+
+    /// Returns the offer's id.
+    pub(super) fn announce(
+        &mut self,
+        operation: OperationId,
+        Message { heading, header, data }: &Message,
+        allowance: Allowance,
+        operations: &mut Operations,
+        io: &mut Io,
+    ) -> u32 {
+        let (id, len) = (self.outbox.offers.vacant_key() as u32, data.len());
+        if let Some(operation) = operations.pending(operation) {
+            operation.pins += 1;
+            operation.extra().offer = Some(id);
+        }
+        let (frame, payload) = Offer { heading: *heading, id, len, allowance, header }.to_frame();
+        self.note_message(heading);
+        self.request(Frame::bytes(frame, payload));
+        let early = match (data, allowance) {
+            (Spans::Many(_), _) | (_, Allowance::Sought(_)) => None,
+            (Spans::One(data), _) => {
+                let whole = Transfer::new(operation, Purpose::Message(id), *data, 0);
+                self.expose_early(whole, operations, io)
+            }
+        };
+        let unpaid = (allowance == Allowance::Unpaid).then_some(heading.class);
+        unpaid.inspect(|&class| self.outbox.unpaid[class as usize] += 1);
+        let data = data.clone();
+        self.outbox.offers.insert(Offered {
+            operation,
+            data,
+            unpaid,
+            left: len,
+            is_accepted: false,
+            early,
+        });
+        id
+    }
+
+    /// Only the peer knows whether it has an active message's handler, and only a flush asks.
+    #[inline]
+    pub(in crate::engine) fn note_message(&mut self, heading: &Heading) {
+        self.order.has_unflushed |= heading.class == Class::Active && heading.call().is_none();
     }
 
     fn expose_early(
@@ -209,7 +318,12 @@ impl Peer {
         io: &mut Io,
     ) -> Result<()> {
         let offer = header.a as u32;
-        let offered = self.outbox.offers.get_mut(offer as usize).filter(|it| !it.is_accepted);
+        let is_undecided = self.outbox.held_back.as_ref().is_some_and(|held| held.is_out(offer));
+        let offered = self
+            .outbox
+            .offers
+            .get_mut(offer as usize)
+            .filter(|it| !it.is_accepted && !is_undecided);
         let offered =
             offered.ok_or_else(|| violation("it accepted a message that was not offered"))?;
         let stop = operations.pending(offered.operation).and_then(|operation| {
@@ -222,21 +336,25 @@ impl Peer {
                 refusal.map(|refusal| stop.unwrap_or_else(|| refusal.to_error(header.c, &[])));
             self.drop_offer(offer, error, operations, io);
             return Ok(());
-        } else if header.b != offered.data.len() as u64 {
-            return Err(violation("it accepted part of a message"));
+        } else if header.b > offered.data.len() as u64 {
+            return Err(violation("it accepted more than a message has"));
         }
-        offered.is_accepted = true;
-        self.outbox.early -= usize::from(offered.early.is_some());
-        let (start, total) = (offered.early.take().map_or(0, |(_, len)| len), offered.data.len());
-        if start < total {
-            let rest = Transfer::new(
-                offered.operation,
-                Purpose::Message(offer),
-                offered.data.skip(start),
-                start,
-            );
-            operations.add_part(rest.operation);
-            self.bulk.push(Transfer { total, ..rest });
+        let (operation, data, len) = (offered.operation, offered.data.clone(), header.b as usize);
+        let early = offered.early.take();
+        (offered.is_accepted, offered.left) = (true, len);
+        self.outbox.end_allowance(offer);
+        self.outbox.early -= usize::from(early.is_some());
+        let mut start = 0;
+        match early {
+            // A receiver that takes only a part reads no early slice.
+            Some((slice, _)) if len < data.len() => self.void_slice(slice, io),
+            Some((_, early)) => start = early,
+            None => {}
+        }
+        for (part, offset) in data.parts(start, len - start) {
+            operations.add_part(operation);
+            let transfer = Transfer::new(operation, Purpose::Message(offer), part, offset);
+            self.bulk.push(Transfer { total: start + part.len(), ..transfer });
         }
         Ok(())
     }
@@ -249,6 +367,7 @@ impl Peer {
         operations: &mut Operations,
         io: &mut Io,
     ) {
+        self.outbox.end_allowance(offer);
         let Offered { operation, early, .. } = self.outbox.offers.remove(offer as usize);
         if let Some((slice, _)) = early {
             self.outbox.early -= 1;
@@ -265,7 +384,10 @@ impl Peer {
         io: &mut Io,
     ) -> usize {
         let mut count = 0;
-        for (operation, _) in std::mem::take(&mut self.outbox.held) {
+        let queued = std::mem::take(&mut self.outbox.queue).into_iter().map(|(id, _)| id);
+        for operation in queued.chain(
+            self.outbox.held_back.take().into_iter().flat_map(|held| held.into_unannounced()),
+        ) {
             count += usize::from(operations.pending(operation).is_some());
             operations.fail(operation, error.clone());
         }

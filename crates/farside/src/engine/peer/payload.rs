@@ -10,6 +10,7 @@ use crate::engine::operations::{OperationId, Operations};
 use crate::error::Result;
 use crate::memory::grant::Grant;
 use crate::memory::shared::{Span, SpanMut};
+use crate::memory::spans::Spans;
 use crate::protocol::epochs::Epoch;
 use crate::protocol::frame::Refusal;
 use crate::protocol::violation;
@@ -28,8 +29,8 @@ pub(in crate::engine) enum Target {
     Nowhere,
     /// The grant with this handle, from this offset on.
     Put(Arc<Grant>, u32, usize),
-    /// The rest of some of an operation's buffer. It is one part of that, and work of the epoch.
-    Operation(OperationId, SpanMut<'static>, Option<Epoch>),
+    /// An operation's buffer, from this offset on. It is one part of that, and work of the epoch.
+    Operation(OperationId, Spans<true>, usize, Option<Epoch>),
     /// A message that no receive has asked for.
     Message(Waiting),
 }
@@ -50,15 +51,14 @@ impl Payload {
             Target::Put(grant, _, offset) => {
                 grant.with(|span| fill(span.skip(*offset).first(self.left)))
             }
-            Target::Operation(id, rest, _) => {
-                operations.pending(*id).map(|_| fill(rest.first(self.left)))
+            Target::Operation(id, sinks, offset, _) => {
+                operations.pending(*id).map(|_| fill(sinks.at(*offset).first(self.left)))
             }
             Target::Nowhere | Target::Message(_) => None,
         };
         let (count, result) = filled.unwrap_or_else(|| fill(Span::EMPTY));
         match &mut self.target {
-            Target::Put(_, _, offset) => *offset += count,
-            Target::Operation(_, rest, _) => *rest = rest.skip(count),
+            Target::Put(_, _, offset) | Target::Operation(_, _, offset, _) => *offset += count,
             Target::Nowhere | Target::Message(_) => {}
         }
         self.left -= count;
@@ -68,7 +68,7 @@ impl Payload {
     /// Takes the next piece.
     pub(in crate::engine) fn take(
         &mut self,
-        bytes: Span<'_>,
+        mut bytes: Span<'_>,
         operations: &mut Operations,
     ) -> Result<()> {
         if bytes.len() > self.left {
@@ -78,8 +78,23 @@ impl Payload {
             message.append(bytes);
         }
         let is_huge = self.is_huge;
-        self.fill(operations, |place| (bytes.len(), copy(place, bytes, is_huge)));
+        while !bytes.is_empty() {
+            bytes = self.fill(operations, |place| {
+                let part = if place.is_empty() { bytes } else { bytes.first(place.len()) };
+                copy(place, part, is_huge);
+                (part.len(), bytes.skip(part.len()))
+            });
+        }
         Ok(())
+    }
+
+    /// Sends the rest to another buffer, if it is this operation's.
+    pub(in crate::engine) fn redirect(&mut self, operation: OperationId, sink: SpanMut<'static>) {
+        if let Target::Operation(id, sinks, ..) = &mut self.target
+            && *id == operation
+        {
+            *sinks = Spans::One(sink);
+        }
     }
 
     /// The message that was arriving, if nobody had asked for it.
@@ -112,7 +127,7 @@ impl Peer {
                 self.refuse_use(handle, Refusal::Stale, "")
             }
             Target::Put(..) | Target::Nowhere => {}
-            Target::Operation(operation, _, epoch) => {
+            Target::Operation(operation, _, _, epoch) => {
                 epoch.inspect(|&epoch| self.order.epochs.leave(epoch));
                 operations.finish_part(operation);
             }

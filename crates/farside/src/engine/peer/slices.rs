@@ -9,7 +9,7 @@ use super::turn::Step;
 use crate::engine::operations::Operations;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::atomic::Operator;
-use crate::protocol::frame::{Header, Kind, MOST_READABLE, ReadOutcome, join};
+use crate::protocol::frame::{Header, Kind, MOST_READABLE, ReadOutcome, flag, join};
 use crate::protocol::violation;
 use crate::transport::io::Io;
 use crate::transport::slice::{Action, Slice, SliceEvent, Taken};
@@ -135,8 +135,9 @@ impl Peer {
             if let (Purpose::Message(offer), Reading::Untold) = (&transfer.purpose, *reading) {
                 *reading = Reading::Told;
                 let fields = [join(*offer, id), transfer.offset as u64, transfer.len as u64];
+                let flags = if self.outbox.is_accepted(*offer) { 0 } else { flag::EARLY };
                 self.request(Frame::bytes(
-                    Header::new(Kind::Readable, fields),
+                    Header::new(Kind::Readable, fields).flagged(flags),
                     key.as_bytes().to_vec(),
                 ));
             } else {

@@ -62,7 +62,7 @@ impl Peer {
         self.is_clear = self.error.is_none()
             && self.current.is_none()
             && !self.control.has_work()
-            && !self.outbox.has_held();
+            && !self.outbox.has_queued();
         turn
     }
 
@@ -72,7 +72,7 @@ impl Peer {
             if self.bulk.has_flights() {
                 self.take_slice_events(operations, io)?;
             }
-            self.release_held(operations, io);
+            self.release_messages(operations, io);
             self.release_ordered(operations);
             if self.current.is_none() && !self.control.has_work() && !self.bulk.has_queued() {
                 if self.bulk.has_flights() && self.link.has_events() {

@@ -9,9 +9,12 @@ use super::{Ending, contents, outcome, size};
 use crate::error::ErrorKind;
 use crate::harness::Node;
 use crate::message::{Received, Tag};
+use crate::protocol::credit::UNPAID_OFFERS;
 use crate::request::Request;
 
 const LONGEST_BITS: u32 = 19;
+/// Only a receive of any tag takes it.
+const RARE_TAG: u64 = 4;
 
 struct Sent {
     tag: u64,
@@ -34,6 +37,7 @@ pub(super) struct Messages {
     may_withdraw: bool,
     /// A dropped receive passes its message on, so then only the set of messages is known.
     may_drop: bool,
+    floods: bool,
     longest_bits: u32,
 }
 
@@ -45,6 +49,7 @@ impl Messages {
             posted: Vec::new(),
             may_withdraw: ending == Ending::Drained,
             may_drop: random.u8(..3) == 0,
+            floods: random.u8(..4) == 0,
             longest_bits: [8, 15, LONGEST_BITS][random.usize(..3)],
         }
     }
@@ -63,16 +68,21 @@ impl Messages {
             (1, _, Some(chosen)) => self.posted[chosen].request.cancel(),
             (2 | 3, _, Some(chosen)) if self.may_drop => drop(self.posted.remove(chosen)),
             (..7, ..) => {
-                let mask = [u64::MAX, u64::MAX, 1, 0][random.usize(..4)];
+                let mask = [u64::MAX, u64::MAX, 5, 6, 4, 0][random.usize(..6)];
                 let is_short = self.is_exact() && random.u8(..8) == 0;
                 self.post(nodes, tag, mask, is_short.then_some(len), random.bool());
             }
-            _ => {
-                let data = contents(self.sent.len(), len);
-                let request = nodes[self.sender].endpoint.start_send(tag, data);
-                self.sent.push(Sent { tag, len, request });
+            // More than may be announced without credit, so that later messages are held back.
+            (7, ..) if self.floods && self.sent.len() < UNPAID_OFFERS => {
+                (0..2 * UNPAID_OFFERS).for_each(|_| self.send(nodes, RARE_TAG, 4))
             }
+            _ => self.send(nodes, tag, len),
         }
+    }
+
+    fn send(&mut self, nodes: &[Node; 2], tag: u64, len: usize) {
+        let request = nodes[self.sender].endpoint.start_send(tag, contents(self.sent.len(), len));
+        self.sent.push(Sent { tag, len, request });
     }
 
     fn post(&mut self, nodes: &[Node; 2], tag: u64, mask: u64, room: Option<usize>, any: bool) {
