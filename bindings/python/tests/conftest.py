@@ -15,6 +15,7 @@ def own_settings():
             patch.delenv(name)
         patch.setenv("FARSIDE_SECRET", secrets.token_hex())
         patch.setenv("OMP_NUM_THREADS", "1")
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         yield
 
 

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 PROGRAMS = Path(__file__).parent / "programs"
-PATIENCE = 240
+EXAMPLES = Path(__file__).parents[1] / "examples"
+PATIENCE = 400
 
 
 @contextlib.contextmanager
@@ -58,6 +59,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def need(*packages):
+    for package in packages:
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"needs {package}")
+
+
 def need_torch():
-    if not importlib.util.find_spec("torch"):
-        pytest.skip("needs torch")
+    need("torch")

@@ -1,10 +1,14 @@
+import collections
+import importlib.metadata
+import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 
 import pytest
-from processes import PROGRAMS, need_torch, output_of, ranks, run, torchrun
+from processes import EXAMPLES, PROGRAMS, need, need_torch, output_of, ranks, run, torchrun
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +23,49 @@ def test_farside_itself_does_not_import_torch():
 @pytest.mark.parametrize("size", [2, 3])
 def test_collectives_and_training_match_gloo_under_torchrun(size):
     assert torchrun(size, PROGRAMS / "beside_gloo.py").count("matches gloo") == size
+
+
+FEATURES = re.findall(r"^@case\ndef (\w+)", (PROGRAMS / "torch_features.py").read_text(), re.MULTILINE)
+
+
+@pytest.fixture(scope="module")
+def features(tmp_path_factory):
+    """The output of one job that runs them all, since importing torch takes seconds."""
+    need_torch()
+    return run(PROGRAMS / "torch_features.py", tmp_path_factory.mktemp("features"))
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_works_as_on_gloo(features, feature):
+    assert features.count(f"passed {feature}\n") == 2, features
+
+
+def test_torchrun_recovers_from_a_rank_that_died_before_it_joined(tmp_path):
+    output = torchrun(2, "--max-restarts=2", PROGRAMS / "restarted.py", tmp_path)
+    assert output.count("2 ranks in attempt 2") == 2
+
+
+def test_torchs_own_suite_passes():
+    need("expecttest")
+    output = run(PROGRAMS / "torch_suite.py", "farside")
+    outcomes = [json.loads(line) for line in output.splitlines() if line.startswith('{"test"')]
+    failed = {each["test"]: each["why"] for each in outcomes if each["outcome"] == "failed"}
+    # torch itself asks for gloo's name here: to log the backend and its settings, and to allow the barrier.
+    by_name = "ddp_logging_data_cpu" + ("|monitored_barrier" if importlib.metadata.version("torch") < "2.14" else "")
+    assert not {test: why for test, why in failed.items() if not re.search(by_name, test)}
+    print(counts := collections.Counter(each["outcome"] for each in outcomes))
+    assert counts["passed"] >= 110
+
+
+def test_a_hugging_face_trainer_has_gloos_losses():
+    need("transformers", "accelerate")
+    losses = {}
+    for backend in ["farside", "gloo"]:
+        output = torchrun(2, EXAMPLES / "trainer.py", f"--backend={backend}")
+        losses[backend] = json.loads(re.search(f"losses on {backend}: (.*)", output)[1])
+    print(losses)
+    assert losses["farside"] == pytest.approx(losses["gloo"], rel=1e-5)
+    assert losses["farside"][-1] < losses["farside"][0]
 
 
 @pytest.fixture

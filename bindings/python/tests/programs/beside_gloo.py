@@ -99,19 +99,25 @@ def check_messages():
         dist.P2POp(dist.irecv, long, PREVIOUS, tag=1),
     ])  # fmt: skip
     with pytest.raises(RuntimeError, match="not resizable"):
-        long.resize_(1_000_000)
+        long.untyped_storage().resize_(0)
     for work in works:
         work.wait()
     assert long.flatten()[:100_000].equal(numbers(100_000, rank=PREVIOUS))
     assert strided.equal(numbers(2, 3, rank=PREVIOUS))
+    # The receive goes on in the memory that the tensor had, which must not be freed.
+    receiving = dist.irecv(moved := torch.zeros(1 << 24), PREVIOUS, tag=3)
+    moved.share_memory_()
+    dist.barrier()
+    for work in [dist.isend(torch.ones(1 << 24), NEXT, tag=3), receiving]:
+        work.wait()
     dist.send(torch.tensor(RANK), NEXT)
     assert dist.recv(sender := torch.tensor(-1)) == sender == PREVIOUS
 
 
 def check_mistakes():
     for call, exception, text in [
-        (lambda: dist.all_reduce(torch.ones(2).to_sparse()), ValueError, "dense"),
-        (lambda: dist.all_reduce(torch.ones(2, device="meta")), ValueError, "CPU"),
+        (lambda: dist.all_reduce(torch.ones(2).to_sparse(), ReduceOp.MAX), RuntimeError, "only ReduceOp.SUM"),
+        (lambda: dist.all_reduce(torch.ones(2 + RANK).to_sparse()), RuntimeError, "sparse tensors differ"),
         (lambda: dist.all_reduce(torch.ones(2), dist._make_nccl_premul_sum(2.0)), RuntimeError, "PREMUL_SUM"),
         (lambda: dist.all_reduce(torch.ones(2), ReduceOp.BOR), ValueError, "takes integers"),
         (lambda: dist.all_gather_single(torch.ones(1), torch.ones(2)), ValueError, "must have"),
@@ -128,7 +134,7 @@ def check_sub_groups_and_timeouts():
         assert total == LAST + 2
     waits = [
         lambda group: dist.barrier(group, timeout=timedelta(seconds=0.1)),
-        lambda group: dist.irecv(torch.ones(1), 1, group).wait(timedelta(seconds=0.1)),
+        lambda group: (group.set_timeout(timedelta(seconds=0.1)), dist.recv(torch.ones(1), 1, group)),
     ]
     for wait in waits:
         group = dist.new_group()
@@ -137,6 +143,8 @@ def check_sub_groups_and_timeouts():
                 wait(group)
         dist.barrier()
         with pytest.raises(RuntimeError, match="rank 0 aborted"):
+            # Rank 0 has begun the first, which can end before the news comes.
+            dist.barrier(group)
             dist.barrier(group)
         dist.destroy_process_group(group)
 

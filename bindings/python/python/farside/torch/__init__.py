@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup, Store
+    from torch.distributed import Store
 
 __all__ = ["register"]
 
@@ -20,7 +20,14 @@ def register() -> None:
         dist.Backend.register_backend("farside", _create, devices=["cpu"])
 
 
-def _create(store: "Store", rank: int, size: int, timeout: timedelta) -> "ProcessGroup":
+def _create(store: "Store", rank: int, size: int, timeout: timedelta) -> object:
+    import torch
+
+    # Earlier versions let Python stand in only for a whole process group.
+    if torch.__version__ >= "2.16":
+        from ._backend import Backend
+
+        return Backend(store, rank, size, timeout)
     from ._group import Group
 
     return Group(store, rank, size, timeout)

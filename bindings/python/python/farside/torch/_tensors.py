@@ -7,7 +7,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ._pin import Pin
+
 _MEMORY = ctypes.c_ubyte * sys.maxsize
+
+
+class WrapperError(TypeError):
+    """A tensor is of a subclass that carries out its own operations, and may have no memory."""
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -17,14 +23,16 @@ def dtype_name(dtype: torch.dtype) -> str:
 def check(tensors: Sequence[Tensor]) -> None:
     """Checks that the tensors of one call are dense, on the CPU, and of one dtype."""
     for tensor in tensors:
+        if type(tensor) is not Tensor and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
+            raise WrapperError(f"farside cannot reach the memory of a {type(tensor).__name__} (pass a plain tensor)")
         if not tensor.is_cpu:
             raise ValueError(f"farside moves CPU tensors, and this one is on {tensor.device} (use .cpu())")
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             raise ValueError(
-                "farside moves dense tensors, not sparse, quantized or nested ones"
+                "this call takes dense tensors, not sparse, quantized or nested ones"
                 " (use .to_dense(), .dequantize() or .values())"
             )
-        if tensor.dtype != tensors[0].dtype:
+        if tensor is not tensors[0] and tensor.dtype != tensors[0].dtype:
             raise TypeError(
                 f"one call has tensors of {tensors[0].dtype} and of {tensor.dtype} (give all the same dtype)"
             )
@@ -55,7 +63,12 @@ class Loan:
         self._copies.append((tensors, copy))
         return self._bytes(copy)
 
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._copies)
+
     def give_back(self) -> None:
+        self._lent.clear()
         while self._copies:
             tensors, copy = self._copies.pop()
             # Only this mode may change any tensor, whatever mode that was made in.
@@ -68,15 +81,37 @@ class Loan:
         size = tensor.nbytes
         if size == 0:
             return memoryview(bytearray())
-        if self._lasts:
-            # The array keeps the storage alive, and torch refuses to reallocate that from now on.
-            flat = tensor.detach().as_strided((tensor.numel(),), (1,))
-            return flat.view(torch.uint8).numpy().data
-        address, end = tensor.data_ptr(), tensor.storage_offset() * tensor.itemsize + size
-        if address == 0 or tensor.untyped_storage().nbytes() < end:
-            raise ValueError("the tensor has no memory of its own (pass a plain tensor)")
+        memory = _MEMORY.from_address(_address(tensor, size))
         # A blocking call is done with the bytes when it returns, even by an exception.
-        return memoryview(_MEMORY.from_address(address))[:size]
+        if self._lasts:
+            memory.pin = Pin(tensor)  # type: ignore[attr-defined]
+        return memoryview(memory)[:size]
+
+
+def plain_bytes(tensor: Tensor) -> memoryview | None:
+    """For a blocking call, the bytes of a tensor that needs no more checks, and no copy."""
+    is_dense = type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    if not is_dense or tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg():
+        return None
+    size = tensor.nbytes
+    return memoryview(_MEMORY.from_address(_address(tensor, size)))[:size] if size and tensor.is_contiguous() else None
+
+
+def pinned(tensor: Tensor) -> tuple[Tensor, Pin]:
+    """The tensor as DLPack takes it, for an operation outside a process group."""
+    check([tensor])
+    if not _is_flat([tensor]):
+        raise ValueError("the tensor is not C-contiguous, or is a lazy view (use .contiguous() or .clone())")
+    if tensor.nbytes:
+        _address(tensor, tensor.nbytes)
+    return tensor.detach(), Pin(tensor)
+
+
+def _address(tensor: Tensor, size: int) -> int:
+    address, end = tensor.data_ptr(), tensor.storage_offset() * tensor.itemsize + size
+    if address == 0 or tensor.untyped_storage().nbytes() < end:
+        raise ValueError("the tensor has no memory of its own (pass a plain tensor)")
+    return address
 
 
 def counts(tensors: Sequence[Tensor]) -> list[int]:
