@@ -1,19 +1,23 @@
-//! Python's buffers as memory that operations can own. All of the package's `unsafe` is here.
+//! Python's buffers as memory that operations can own. The package's `unsafe` is here and in `dlpack`.
 //!
 //! An export keeps its object alive and its size fixed. The library may drop one on any thread, even
 //! after the interpreter has gone, so dropping only puts it on a list that a [`Sweep`] releases.
 
 use std::ffi::{CStr, c_int};
 use std::ptr::{NonNull, dangling_mut, null_mut};
+use std::sync::Mutex;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::mpsc::{Receiver, channel};
+use std::time::Duration;
 
 use farside::Foreign;
 use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 
-use crate::format;
+use crate::handle::locked;
+use crate::{dlpack, format};
 
 /// What an operation does to a buffer.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -49,13 +53,12 @@ impl Export {
         if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut node.view, ffi::PyBUF_FULL_RO) }
             != 0
         {
-            return Err(not_a_buffer(object));
+            fill_from_dlpack(object, &mut node.view)?;
         }
         let export = Self(NonNull::from(Box::leak(node)));
         // SAFETY: the view is filled.
         if unsafe { ffi::PyBuffer_IsContiguous(export.view(), b'C' as _) } == 0 {
-            let text = "the array is not C-contiguous (use numpy.ascontiguousarray, and copy a result back)";
-            Err(PyValueError::new_err(text))
+            Err(not_contiguous())
         } else if purpose == Use::Write && export.view().readonly != 0 {
             let text = "the buffer is read-only, and this call writes to it (use a bytearray or a writable array)";
             Err(PyValueError::new_err(text))
@@ -92,9 +95,32 @@ impl Export {
         unsafe { Foreign::new(self.view().buf.cast(), self.len(), self) }
     }
 
+    /// As [`Self::into_foreign`], for a region.
+    pub fn into_exposed(self) -> (Foreign, Exposed) {
+        let (sender, receiver) = channel();
+        // SAFETY: as in `into_foreign`.
+        let memory = unsafe { Foreign::new(self.view().buf.cast(), self.len(), (self, sender)) };
+        (memory, Exposed(Mutex::new(Some(receiver))))
+    }
+
     fn view(&self) -> &ffi::Py_buffer {
         // SAFETY: the node is this export's until it is dropped.
         unsafe { &self.0.as_ref().view }
+    }
+}
+
+/// Tells when the library has dropped a region's export, which is once every worker has heard of the region's end.
+#[derive(Default)]
+pub struct Exposed(Mutex<Option<Receiver<()>>>);
+
+impl Exposed {
+    /// Only an operation in flight can hold the export for longer.
+    const PATIENCE: Duration = Duration::from_secs(2);
+
+    /// Lets whoever has closed the region resize or unmap its buffer next.
+    pub fn release(&self, py: Python<'_>) {
+        let (_sweep, dropped) = (Sweep(py), locked(&self.0).take());
+        py.detach(|| dropped.map(|dropped| dropped.recv_timeout(Self::PATIENCE)));
     }
 }
 
@@ -104,16 +130,39 @@ pub fn nothing() -> Foreign {
     unsafe { Foreign::new(null_mut(), 0, ()) }
 }
 
+/// For an object that has just refused to give a buffer.
 #[cold]
-fn not_a_buffer(object: &Bound<'_, PyAny>) -> PyErr {
-    let cause = PyErr::fetch(object.py());
-    if !cause.is_instance_of::<PyTypeError>(object.py()) {
-        return cause;
+fn fill_from_dlpack(object: &Bound<'_, PyAny>, view: &mut ffi::Py_buffer) -> PyResult<()> {
+    let (py, cause) = (object.py(), PyErr::fetch(object.py()));
+    if !cause.is_instance_of::<PyTypeError>(py) {
+        return Err(cause);
+    } else if !object.hasattr("__dlpack__")? {
+        return Err(PyTypeError::new_err(format!(
+            "a {} is not a buffer (use bytes, a bytearray, a memoryview, a NumPy array or a tensor)",
+            object.get_type().name()?
+        )));
     }
-    let name = object.get_type().name().map(|name| name.to_string()).unwrap_or_default();
-    PyTypeError::new_err(format!(
-        "a {name} is not a buffer (use bytes, a bytearray, a memoryview or a NumPy array)"
-    ))
+    let owner = py.import("farside._dlpack")?.call_method1("export", (object,))?;
+    let array = dlpack::Array::of(&owner.get_item(0)?)?;
+    if !array.is_contiguous {
+        return Err(not_contiguous());
+    }
+    let (start, is_read_only) = (array.start.cast(), array.is_read_only.into());
+    // SAFETY: the thread is attached. The view keeps `owner` alive, and that keeps the bytes in place.
+    if unsafe { ffi::PyBuffer_FillInfo(view, owner.as_ptr(), start, array.len, is_read_only, 0) }
+        != 0
+    {
+        return Err(PyErr::fetch(py));
+    }
+    (view.format, view.itemsize) = (array.format.as_ptr().cast_mut(), array.item_size);
+    Ok(())
+}
+
+#[cold]
+fn not_contiguous() -> PyErr {
+    PyValueError::new_err(
+        "the array is not C-contiguous (use numpy.ascontiguousarray or .contiguous(), and copy a result back)",
+    )
 }
 
 impl Drop for Export {
@@ -152,7 +201,7 @@ impl Drop for Sweep<'_> {
 /// Fills `view` with the bytes of `region`, and has it keep `owner` alive.
 ///
 /// # Safety
-/// `view` must be a view to fill, and `owner` must hold `region` for all its life.
+/// `view` must be a view to fill, and `owner` must hold `region` until the view is released.
 pub unsafe fn expose(
     owner: &Bound<'_, PyAny>,
     region: &farside::Region,

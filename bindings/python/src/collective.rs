@@ -25,6 +25,8 @@ enum Kind {
     Reduce(Op, usize),
     Allreduce(Op),
     ReduceScatter(Op),
+    Scan(Op),
+    ExclusiveScan(Op),
     Gather(usize),
     Scatter(usize),
     Allgather,
@@ -92,6 +94,18 @@ impl Collective {
     #[staticmethod]
     pub fn reduce_scatter(op: &str) -> Result<Self> {
         Ok(Kind::ReduceScatter(operator(op)?).into())
+    }
+
+    /// Combines the inputs of the ranks up to and including this one into its output.
+    #[staticmethod]
+    fn scan(op: &str) -> Result<Self> {
+        Ok(Kind::Scan(operator(op)?).into())
+    }
+
+    /// Combines the inputs of the ranks before this one into its output. Rank 0's stays as it is.
+    #[staticmethod]
+    fn exclusive_scan(op: &str) -> Result<Self> {
+        Ok(Kind::ExclusiveScan(operator(op)?).into())
     }
 
     /// Makes each rank's input its block of the root's output.
@@ -173,6 +187,8 @@ impl Collective {
             Kind::Reduce(op, root) => Bytes::reduce(for_item(*op, item)?, *root),
             Kind::Allreduce(op) => Bytes::allreduce(for_item(*op, item)?),
             Kind::ReduceScatter(op) => Bytes::reduce_scatter(for_item(*op, item)?),
+            Kind::Scan(op) => Bytes::scan(for_item(*op, item)?),
+            Kind::ExclusiveScan(op) => Bytes::exclusive_scan(for_item(*op, item)?),
             Kind::Gather(root) => Bytes::gather(*root),
             Kind::Scatter(root) => Bytes::scatter(*root),
             Kind::Allgather => Bytes::allgather(),

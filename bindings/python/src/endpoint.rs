@@ -2,17 +2,21 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use farside::{Key, Shared};
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
 use crate::buffer::Sweep;
 use crate::error::Result;
+use crate::handle::Handle;
 use crate::local::with_local;
 use crate::message::{EndpointId, Envelope, pattern};
+use crate::metrics;
 use crate::region::Region;
 use crate::request::{Object, Then};
-use crate::wait::Handle;
+use crate::wait::duration;
 use crate::word::Until;
 
 /// A connection to a peer. Once it and its remote regions are dropped, it closes in the background.
@@ -57,6 +61,16 @@ impl Endpoint {
             .iter()
             .map(|better| (better.transport.name(), &*better.reason))
             .collect()
+    }
+
+    /// What it has done so far, as Rust's `Counters`.
+    fn counters<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        metrics::counters(py, &self.0.counters())
+    }
+
+    /// The state of each of its rails, and what that has carried. There are none unless the transport is verbs.
+    fn rails<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyDict>>> {
+        metrics::rails(py, &self.0.rails())
     }
 
     /// Raises the error that a new operation would get, if the endpoint is closed or lost.
@@ -104,6 +118,19 @@ impl Endpoint {
         self.recv_then(Then::HandOut, pattern(tag)?, buffer)
     }
 
+    /// Waits for a message from this peer, and takes it out of the queue without receiving its bytes.
+    ///
+    /// So its `len` can choose the buffer.
+    #[pyo3(signature = (tag, *, timeout=None))]
+    fn claim(&self, tag: &Bound<'_, PyAny>, timeout: Option<f64>) -> Result<Object> {
+        Then::wait(timeout)?.apply(tag.py(), self.0.start_claim(pattern(tag)?))
+    }
+
+    /// Starts a `claim`.
+    fn start_claim(&self, tag: &Bound<'_, PyAny>) -> Result<Object> {
+        Then::HandOut.apply(tag.py(), self.0.start_claim(pattern(tag)?))
+    }
+
     /// Describes the message that a receive would get now, without taking it or waiting.
     fn probe(&self, tag: &Bound<'_, PyAny>) -> Result<Option<Envelope>> {
         Ok(self.0.probe(pattern(tag)?)?.map(Into::into))
@@ -133,6 +160,32 @@ impl Endpoint {
         self.send_active_then(Then::HandOut, handler, header, payload)
     }
 
+    /// Sends an active message, and returns the reply that its handler gives, whose payload has yet to be received.
+    ///
+    /// It fails if the peer has no such handler, or drops the message without a reply.
+    #[pyo3(signature = (handler, header, payload, *, timeout=None))]
+    fn call(
+        &self,
+        handler: u16,
+        header: &[u8],
+        payload: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+    ) -> Result<Object> {
+        self.call_then(Then::Wait(None), handler, header, payload, timeout)
+    }
+
+    /// Starts a `call`.
+    #[pyo3(signature = (handler, header, payload, *, timeout=None))]
+    fn start_call(
+        &self,
+        handler: u16,
+        header: &[u8],
+        payload: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+    ) -> Result<Object> {
+        self.call_then(Then::HandOut, handler, header, payload, timeout)
+    }
+
     /// Waits until every put and atomic started so far has taken effect at the peer.
     #[pyo3(signature = (*, timeout=None))]
     fn flush(&self, py: Python<'_>, timeout: Option<f64>) -> Result<Object> {
@@ -160,7 +213,8 @@ impl Endpoint {
         until: &Until,
         timeout: Option<f64>,
     ) -> Result<Object> {
-        Then::wait(timeout)?.apply(py, self.0.start_wait_until(&region.0, offset, until.0))
+        Then::wait(timeout)?
+            .apply(py, self.0.start_wait_until(&**region.inner.get()?, offset, until.0))
     }
 
     /// Starts a `wait_until`.
@@ -171,7 +225,7 @@ impl Endpoint {
         offset: usize,
         until: &Until,
     ) -> Result<Object> {
-        Then::HandOut.apply(py, self.0.start_wait_until(&region.0, offset, until.0))
+        Then::HandOut.apply(py, self.0.start_wait_until(&**region.inner.get()?, offset, until.0))
     }
 
     /// Refuses new operations, delivers all that was sent, and waits until the peer has it.
@@ -190,6 +244,24 @@ impl Endpoint {
         let _sweep = Sweep(py);
         py.detach(|| self.0.abort());
     }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    /// Closes it, or aborts it after an exception.
+    fn __exit__(
+        &self,
+        kind: &Bound<'_, PyAny>,
+        _exception: &Bound<'_, PyAny>,
+        _traceback: &Bound<'_, PyAny>,
+    ) -> Result<()> {
+        if kind.is_none() {
+            return self.close(kind.py(), None).map(drop);
+        }
+        self.abort(kind.py());
+        Ok(())
+    }
 }
 
 impl Endpoint {
@@ -206,6 +278,23 @@ impl Endpoint {
     ) -> Result<Object> {
         with_local!(buffer, Write, |sink| self.0.start_recv(tag, sink), |request| then
             .apply(buffer.py(), request))
+    }
+
+    fn call_then(
+        &self,
+        then: Then,
+        handler: u16,
+        header: &[u8],
+        payload: &Bound<'_, PyAny>,
+        timeout: Option<f64>,
+    ) -> Result<Object> {
+        let timeout = duration(timeout)?.unwrap_or(Duration::MAX);
+        with_local!(
+            payload,
+            Read,
+            |source| self.0.start_call(handler, header, source, timeout),
+            |request| then.apply(payload.py(), request)
+        )
     }
 
     fn send_active_then(

@@ -54,6 +54,8 @@ impl Item {
             b"b" | b"h" | b"i" | b"l" | b"q" | b"n" => sized(&[I8, I16, I32, I64]),
             b"B" | b"H" | b"I" | b"L" | b"Q" | b"N" => sized(&[U8, U16, U32, U64]),
             b"e" | b"f" | b"d" => sized(&[F16, F32, F64]),
+            // The notation has no code for it, so this one is ours.
+            b"E" => sized(&[Bf16]),
             b"Zf" | b"F" => Self::Complex(F32),
             b"Zd" | b"D" => Self::Complex(F64),
             b"?" => Self::Bool,

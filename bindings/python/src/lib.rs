@@ -9,15 +9,22 @@ mod buffer;
 mod collective;
 mod context;
 mod devices;
+mod dlpack;
 mod endpoint;
 mod error;
 mod format;
+mod handle;
 mod listener;
 mod local;
 mod message;
+mod metrics;
+mod notifier;
+mod plan;
+mod read_only;
 mod region;
 mod remote;
 mod request;
+mod several;
 mod started;
 mod team;
 mod wait;
@@ -37,6 +44,9 @@ mod _native {
         endpoint::Endpoint,
         listener::{Incoming, Listener},
         message::{EndpointId, Envelope, Message, Tag},
+        notifier::Notifier,
+        plan::Plan,
+        read_only::ReadOnlyRegion,
         region::{Region, RegionRange},
         remote::RemoteRegion,
         request::Request,

@@ -1,48 +1,64 @@
 //! Listening for peers.
 
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use farside::{ErrorKind, Shared};
 use pyo3::prelude::*;
 
 use crate::error::{Result, exception};
+use crate::handle::{Closable, locked};
 use crate::request::{Object, Then};
-use crate::wait::Handle;
 
 /// An address at which peers connect. Only callers that have proved the secret come out.
 ///
 /// Dropping it stops the listening.
 #[pyclass(frozen, module = "farside")]
-pub struct Listener(pub Handle<farside::Listener<Shared>>);
+pub struct Listener(pub Closable<farside::Listener<Shared>>);
 
 #[pymethods]
 impl Listener {
     /// The address, with the port that was chosen.
     #[getter]
-    fn local_addr(&self) -> String {
-        self.0.local_addr().to_string()
+    fn local_addr(&self) -> Result<String> {
+        Ok(self.0.get()?.local_addr().to_string())
     }
 
     /// Waits for a caller, and accepts it on this worker.
     #[pyo3(signature = (*, timeout=None))]
     fn accept(&self, py: Python<'_>, timeout: Option<f64>) -> Result<Object> {
-        Then::wait(timeout)?.apply(py, self.0.start_accept())
+        let (then, request) = (Then::wait(timeout)?, self.0.get()?.start_accept());
+        then.apply(py, request)
     }
 
     /// Starts an `accept`. The caller is accepted when the request is found to be done.
     fn start_accept(&self, py: Python<'_>) -> Result<Object> {
-        Then::HandOut.apply(py, self.0.start_accept())
+        Then::HandOut.apply(py, self.0.get()?.start_accept())
     }
 
     /// Waits for a caller, and leaves the decision open.
     #[pyo3(signature = (*, timeout=None))]
     fn incoming(&self, py: Python<'_>, timeout: Option<f64>) -> Result<Object> {
-        Then::wait(timeout)?.apply(py, self.0.start_incoming())
+        let (then, request) = (Then::wait(timeout)?, self.0.get()?.start_incoming());
+        then.apply(py, request)
     }
 
     /// Starts an `incoming`.
     fn start_incoming(&self, py: Python<'_>) -> Result<Object> {
-        Then::HandOut.apply(py, self.0.start_incoming())
+        Then::HandOut.apply(py, self.0.get()?.start_incoming())
+    }
+
+    /// Stops the listening. Calls that wait for a caller raise `ClosedError`.
+    fn close(&self) {
+        self.0.close();
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyAny>) {
+        self.close();
     }
 }
 
@@ -70,7 +86,7 @@ impl Incoming {
     pub fn take(&self) -> Result<farside::Incoming> {
         let answered =
             || exception(ErrorKind::InvalidInput, "the caller was accepted or rejected before");
-        self.caller.lock().unwrap_or_else(PoisonError::into_inner).take().ok_or_else(answered)
+        locked(&self.caller).take().ok_or_else(answered)
     }
 }
 

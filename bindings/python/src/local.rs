@@ -18,9 +18,9 @@ impl Local {
     #[inline]
     pub fn of(object: &Bound<'_, PyAny>, purpose: Use) -> Result<(Self, usize)> {
         let range = if let Ok(range) = object.cast_exact::<RegionRange>() {
-            range.get().0.clone()
+            range.get().inner.clone()
         } else if let Ok(region) = object.cast_exact::<Region>() {
-            region.get().0.range(..)?
+            region.get().inner.get()?.range(..)?
         } else {
             let export = Export::of(object, purpose)?;
             let len = export.len();

@@ -1,42 +1,45 @@
 //! One-sided operations on a peer's region.
 
-use farside::{Piece, Shared};
+use farside::{ErrorKind, Piece, Shared};
 use pyo3::prelude::*;
 
+use crate::buffer::{Sweep, Use};
 use crate::endpoint::Endpoint;
-use crate::error::Result;
-use crate::local::with_local;
+use crate::error::{Result, exception};
+use crate::handle::Closable;
+use crate::local::{Local, with_local};
 use crate::region::flags;
 use crate::request::{Object, Then};
-use crate::wait::Handle;
+use crate::several::Several;
+use crate::wait::moving;
 use crate::word::{Atomic, Signal, Width, addend};
 
 /// An unpacked key: a range of a peer's region, with the endpoint that reaches it.
 ///
 /// Offsets and lengths count bytes.
 #[pyclass(frozen, module = "farside")]
-pub struct RemoteRegion(pub Handle<farside::RemoteRegion<Shared>>);
+pub struct RemoteRegion(pub Closable<farside::RemoteRegion<Shared>>);
 
 #[pymethods]
 impl RemoteRegion {
-    fn __len__(&self) -> usize {
-        self.0.len()
+    fn __len__(&self) -> Result<usize> {
+        Ok(self.0.get()?.len())
     }
 
     fn __repr__(&self) -> String {
-        format!("<{:?}>", *self.0)
+        self.0.repr("RemoteRegion", |remote| format!("<{remote:?}>"))
     }
 
     /// What the key allows.
     #[getter]
     fn access<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        flags(py, self.0.access())
+        flags(py, self.0.get()?.access())
     }
 
     /// The endpoint to the region's owner.
     #[getter]
-    fn endpoint(&self) -> Endpoint {
-        Endpoint(self.0.endpoint().clone().into())
+    fn endpoint(&self) -> Result<Endpoint> {
+        Ok(Endpoint(self.0.get()?.endpoint().clone().into()))
     }
 
     /// Writes `data` at `offset`, and returns once `data` is free again. It has taken effect after a `flush`.
@@ -133,6 +136,17 @@ impl RemoteRegion {
         self.get_batch_then(Then::HandOut, buffer, pieces)
     }
 
+    /// Fills several buffers, each given as (remote offset, buffer). If one is unfit or out of range, none is filled.
+    #[pyo3(signature = (parts, *, timeout=None))]
+    fn get_many(&self, parts: &Bound<'_, PyAny>, timeout: Option<f64>) -> Result<Object> {
+        self.get_many_then(Then::wait(timeout)?, parts)
+    }
+
+    /// Starts a `get_many`.
+    fn start_get_many(&self, parts: &Bound<'_, PyAny>) -> Result<Object> {
+        self.get_many_then(Then::HandOut, parts)
+    }
+
     /// Changes the aligned word at `offset`, without waiting for the peer. It has taken effect after a `flush`.
     #[pyo3(signature = (offset, atomic, *, timeout=None))]
     fn atomic(
@@ -195,13 +209,27 @@ impl RemoteRegion {
     /// Flushes the endpoint.
     #[pyo3(signature = (*, timeout=None))]
     fn flush(&self, py: Python<'_>, timeout: Option<f64>) -> Result<Object> {
-        Then::wait(timeout)?.apply(py, self.0.endpoint().start_flush())
+        Then::wait(timeout)?.apply(py, self.0.get()?.endpoint().start_flush())
     }
 
     /// Fences the endpoint.
     #[pyo3(signature = (*, timeout=None))]
     fn fence(&self, py: Python<'_>, timeout: Option<f64>) -> Result<Object> {
-        Then::wait(timeout)?.apply(py, self.0.endpoint().start_fence())
+        Then::wait(timeout)?.apply(py, self.0.get()?.endpoint().start_fence())
+    }
+
+    /// Lets go of the key. Operations in flight go on.
+    fn close(&self) {
+        self.0.close();
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyAny>) {
+        self.close();
     }
 }
 
@@ -214,19 +242,21 @@ impl RemoteRegion {
         data: &Bound<'_, PyAny>,
         signal: Option<&Signal>,
     ) -> Result<Object> {
+        let remote = &**self.0.get()?;
         with_local!(
             data,
             Read,
             |source| match signal {
-                None => self.0.start_put(offset, source),
-                Some(signal) => self.0.start_put_signal(offset, source, signal.0),
+                None => remote.start_put(offset, source),
+                Some(signal) => remote.start_put_signal(offset, source, signal.0),
             },
             |request| then.apply(data.py(), request)
         )
     }
 
     fn get_then(&self, then: Then, offset: usize, buffer: &Bound<'_, PyAny>) -> Result<Object> {
-        with_local!(buffer, Write, |sink| self.0.start_get(offset, sink), |request| then
+        let remote = &**self.0.get()?;
+        with_local!(buffer, Write, |sink| remote.start_get(offset, sink), |request| then
             .apply(buffer.py(), request))
     }
 
@@ -238,10 +268,11 @@ impl RemoteRegion {
         signal: Option<&Signal>,
     ) -> Result<Object> {
         let (pieces, signal) = (&batch(pieces), signal.map(|signal| signal.0));
+        let remote = &**self.0.get()?;
         with_local!(
             data,
             Read,
-            |source| self.0.start_put_batch(source, pieces, signal),
+            |source| remote.start_put_batch(source, pieces, signal),
             |request| then.apply(data.py(), request)
         )
     }
@@ -253,8 +284,38 @@ impl RemoteRegion {
         pieces: Vec<[usize; 3]>,
     ) -> Result<Object> {
         let pieces = &batch(pieces);
-        with_local!(buffer, Write, |sink| self.0.start_get_batch(sink, pieces), |request| then
+        let remote = &**self.0.get()?;
+        with_local!(buffer, Write, |sink| remote.start_get_batch(sink, pieces), |request| then
             .apply(buffer.py(), request))
+    }
+
+    fn get_many_then(&self, then: Then, parts: &Bound<'_, PyAny>) -> Result<Object> {
+        let (py, remote) = (parts.py(), self.0.get()?);
+        let _sweep = Sweep(py);
+        let (mut sinks, mut total) = (Vec::new(), 0usize);
+        for part in parts.try_iter()? {
+            let (offset, buffer): (usize, Bound<'_, PyAny>) = part?.extract()?;
+            let (sink, len) = Local::of(&buffer, Use::Write)?;
+            if offset.checked_add(len).is_none_or(|end| end > remote.len()) {
+                let (number, size) = (sinks.len(), remote.len());
+                let text = format!(
+                    "part {number}, of {len} bytes at {offset}, is outside the region's {size} bytes"
+                );
+                return Err(exception(ErrorKind::OutOfRange, text));
+            }
+            sinks.push((offset, sink));
+            total = total.saturating_add(len);
+        }
+        let mut gets = Several::default();
+        moving(py, total, || {
+            for (offset, sink) in sinks {
+                match sink {
+                    Local::Foreign(sink) => gets.push(then.limit(remote.start_get(offset, sink))),
+                    Local::Range(sink) => gets.push(then.limit(remote.start_get(offset, sink))),
+                }
+            }
+        });
+        then.apply_to_several(py, gets)
     }
 
     fn atomic_then(
@@ -264,9 +325,10 @@ impl RemoteRegion {
         offset: usize,
         atomic: &Atomic,
     ) -> Result<Object> {
+        let remote = self.0.get()?;
         match atomic.0 {
-            Width::Narrow(atomic) => then.apply(py, self.0.start_atomic(offset, atomic)),
-            Width::Wide(atomic) => then.apply(py, self.0.start_atomic(offset, atomic)),
+            Width::Narrow(atomic) => then.apply(py, remote.start_atomic(offset, atomic)),
+            Width::Wide(atomic) => then.apply(py, remote.start_atomic(offset, atomic)),
         }
     }
 
@@ -277,9 +339,10 @@ impl RemoteRegion {
         offset: usize,
         atomic: &Atomic,
     ) -> Result<Object> {
+        let remote = self.0.get()?;
         match atomic.0 {
-            Width::Narrow(atomic) => then.apply(py, self.0.start_fetch(offset, atomic)),
-            Width::Wide(atomic) => then.apply(py, self.0.start_fetch(offset, atomic)),
+            Width::Narrow(atomic) => then.apply(py, remote.start_fetch(offset, atomic)),
+            Width::Wide(atomic) => then.apply(py, remote.start_fetch(offset, atomic)),
         }
     }
 }

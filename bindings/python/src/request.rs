@@ -1,20 +1,25 @@
 //! Operations in flight, and the two things that a call does with one: wait for it, or hand it out.
 
+use std::pin::Pin;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use farside::{ErrorKind, Foreign, Outcome, Received, Shared};
+use farside::{Answered, ErrorKind, Foreign, Outcome, Received, Shared};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
 use crate::buffer::Sweep;
 use crate::endpoint::Endpoint;
 use crate::error::{Result, exception};
+use crate::handle::{Handle, locked};
 use crate::listener::Incoming;
-use crate::message::Envelope;
+use crate::message::{Envelope, Message};
+use crate::notifier::{Awaiters, Notifier};
 use crate::remote::RemoteRegion;
-use crate::wait::{Handle, duration, in_slices};
+use crate::several::Several;
+use crate::wait::{duration, in_slices};
 
 pub type Object = Py<PyAny>;
 
@@ -45,6 +50,9 @@ answers! {
     Received<farside::RegionRange> => |received| Envelope::from(received.envelope);
     farside::Endpoint<Shared> => |endpoint| Endpoint(endpoint.into());
     farside::RemoteRegion<Shared> => |remote| RemoteRegion(remote.into());
+    farside::Message<Shared> => |message| Message::from(message);
+    Answered<Foreign, Shared> => |answered| Message::from(answered.reply);
+    Answered<farside::RegionRange, Shared> => |answered| Message::from(answered.reply);
     farside::Incoming => |incoming| Incoming::from(incoming);
 }
 
@@ -70,15 +78,33 @@ impl Then {
         farside::Request<T, Shared>: Send + Sync,
     {
         let _sweep = Sweep(py);
-        let Self::Wait(timeout) = self else { return Ok(Request::new(request).into_py_any(py)?) };
+        let Self::Wait(_) = self else { return Ok(Request::new(request).into_py_any(py)?) };
         if !request.is_done() {
-            if let Some(timeout) = timeout {
-                request = request.timeout(timeout);
-            }
+            request = self.limit(request);
             in_slices(py, None, |slice| Ok(py.detach(|| request.done_within(slice))))
                 .inspect_err(|_| request.cancel())?;
         }
         Ok(request.wait().map_err(Into::<farside::Error>::into)?.answer(py)?)
+    }
+
+    /// Gives an operation the call's timeout.
+    pub fn limit<T: Answer>(
+        self,
+        request: farside::Request<T, Shared>,
+    ) -> farside::Request<T, Shared> {
+        match self {
+            Self::Wait(Some(timeout)) => request.timeout(timeout),
+            _ => request,
+        }
+    }
+
+    /// As `apply`, for operations that have their `limit`.
+    pub fn apply_to_several(self, py: Python<'_>, several: Several) -> Result<Object> {
+        let request = Request::new(several);
+        match self {
+            Self::Wait(_) => request.wait(py).inspect_err(|_| request.cancel()),
+            Self::HandOut => Ok(request.into_py_any(py)?),
+        }
     }
 }
 
@@ -87,8 +113,12 @@ pub trait Flight: Send + Sync {
     fn done_within(&self, py: Python<'_>, timeout: Duration) -> bool;
     fn cancel(&self);
     /// Gives the outcome of an operation that is done.
-    fn land(self: Box<Self>, py: Python<'_>) -> PyResult<farside::Result<Object>>;
+    fn land(self: Box<Self>, py: Python<'_>) -> Landed;
+    /// Gives the outcome, or has the task woken when there is one.
+    fn poll(&mut self, py: Python<'_>, task: &mut Context<'_>) -> Poll<Landed>;
 }
+
+pub type Landed = PyResult<farside::Result<Object>>;
 
 impl<T: Answer> Flight for farside::Request<T, Shared>
 where
@@ -102,16 +132,25 @@ where
         self.cancel();
     }
 
-    fn land(self: Box<Self>, py: Python<'_>) -> PyResult<farside::Result<Object>> {
-        match self.wait() {
-            Ok(outcome) => outcome.answer(py).map(Ok),
-            Err(failure) => Ok(Err(failure.into())),
-        }
+    fn land(self: Box<Self>, py: Python<'_>) -> Landed {
+        landed(py, self.wait())
+    }
+
+    fn poll(&mut self, py: Python<'_>, task: &mut Context<'_>) -> Poll<Landed> {
+        Future::poll(Pin::new(self), task).map(|result| landed(py, result))
+    }
+}
+
+fn landed<T: Answer>(py: Python<'_>, result: Result<T, T::Error>) -> Landed {
+    match result {
+        Ok(outcome) => outcome.answer(py).map(Ok),
+        Err(failure) => Ok(Err(failure.into())),
     }
 }
 
 /// An operation in flight. It keeps its buffers alive and their sizes fixed until it ends.
 ///
+/// It can be awaited in asyncio, where cancelling the task cancels the operation.
 /// If it is dropped, the operation goes on unheard, except that a receive, a wait or a connect is undone.
 #[pyclass(frozen, generic, module = "farside")]
 pub struct Request(Mutex<State>);
@@ -121,7 +160,23 @@ struct State {
     /// Each thread that waits has a clone, and the last to return lands it.
     flight: Option<Arc<Box<dyn Flight>>>,
     outcome: Option<farside::Result<Object>>,
+    awaiters: Option<Arc<Awaiters>>,
     forks: u32,
+}
+
+impl State {
+    fn has_outcome(&self) -> Result<bool> {
+        if self.outcome.is_none() && self.forks != FORKS.load(Relaxed) {
+            let text = "this request was inherited through fork (make a new Context in the child)";
+            return Err(exception(ErrorKind::Forked, text));
+        }
+        Ok(self.outcome.is_some())
+    }
+
+    /// Tasks cannot poll the operation while a thread waits for it, and so try again whenever one leaves.
+    fn wake_awaiters(&self) {
+        self.awaiters.iter().for_each(Wake::wake_by_ref);
+    }
 }
 
 #[pymethods]
@@ -138,7 +193,7 @@ impl Request {
     }
 
     /// Whether `wait` would return at once.
-    fn is_done(&self, py: Python<'_>) -> Result<bool> {
+    pub fn is_done(&self, py: Python<'_>) -> Result<bool> {
         self.advance(py, Duration::ZERO)
     }
 
@@ -155,31 +210,67 @@ impl Request {
             flight.cancel();
         }
     }
+
+    fn __await__(this: Bound<'_, Self>) -> PyResult<Bound<'_, PyAny>> {
+        this.py()
+            .import("farside._asyncio")?
+            .call_method1("outcome", (this,))?
+            .call_method0("__await__")
+    }
+
+    /// True if the outcome is there. Otherwise `token` is posted when it may be.
+    fn _poll(&self, py: Python<'_>, notifier: &Notifier, token: u64) -> Result<bool> {
+        let _sweep = Sweep(py);
+        let mut state = self.state();
+        if state.has_outcome()? {
+            return Ok(true);
+        }
+        let awaiters = state.awaiters.get_or_insert_default().clone();
+        awaiters.add(notifier, token);
+        let flight = state.flight.take_if(|flight| Arc::strong_count(flight) == 1);
+        drop(state);
+        let Some(mut flight) = flight.and_then(Arc::into_inner) else { return Ok(false) };
+        match flight.poll(py, &mut Context::from_waker(&Waker::from(awaiters.clone()))) {
+            Poll::Pending => {
+                self.state().flight = Some(Arc::new(flight));
+                Ok(false)
+            }
+            Poll::Ready(outcome) => {
+                self.state().outcome = Some(outcome?);
+                awaiters.remove(notifier, token);
+                awaiters.wake();
+                Ok(true)
+            }
+        }
+    }
 }
 
 impl Request {
     pub fn new(flight: impl Flight + 'static) -> Self {
         let flight = Some(Arc::new(Box::new(flight) as _));
-        Self(Mutex::new(State { flight, outcome: None, forks: FORKS.load(Relaxed) }))
+        Self(Mutex::new(State {
+            flight,
+            outcome: None,
+            awaiters: None,
+            forks: FORKS.load(Relaxed),
+        }))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.0)
     }
 
     /// Waits for at most `slice`, and says whether the outcome is there.
     fn advance(&self, py: Python<'_>, slice: Duration) -> Result<bool> {
         let _sweep = Sweep(py);
         let state = self.state();
-        if state.outcome.is_some() {
+        if state.has_outcome()? {
             return Ok(true);
-        } else if state.forks != FORKS.load(Relaxed) {
-            let text = "this request was inherited through fork (make a new Context in the child)";
-            return Err(exception(ErrorKind::Forked, text));
         }
         let flight = state.flight.clone();
         drop(state);
         if flight.is_some_and(|flight| !flight.done_within(py, slice)) {
+            self.state().wake_awaiters();
             return Ok(false);
         }
         let last = self.state().flight.take_if(|flight| Arc::strong_count(flight) == 1);
@@ -191,7 +282,9 @@ impl Request {
             // Another thread is about to land it, and needs the GIL for that.
             None => py.detach(std::thread::yield_now),
         }
-        Ok(self.state().outcome.is_some())
+        let state = self.state();
+        state.wake_awaiters();
+        Ok(state.outcome.is_some())
     }
 }
 

@@ -1,5 +1,7 @@
 //! A collective in flight.
 
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use farside::{ErrorKind, Foreign, Pending, Team};
@@ -8,7 +10,7 @@ use pyo3::prelude::*;
 use crate::buffer::{Export, Use};
 use crate::collective::Collective;
 use crate::error::{Result, exception};
-use crate::request::{Flight, Object};
+use crate::request::{Flight, Landed};
 use crate::wait::{in_slices, moving};
 
 /// `None` stands for an array that the rank has no use for.
@@ -50,7 +52,7 @@ impl Started<Foreign> {
     }
 }
 
-impl<B: Send + Sync + 'static> Started<B> {
+impl<B: Send + Sync + Unpin + 'static> Started<B> {
     /// Waits as a blocking call does: however it ends, the arrays are no longer in use.
     pub fn finish(self, py: Python<'_>, timeout: Option<Duration>) -> Result<()> {
         let seconds = timeout.unwrap_or_default().as_secs_f64();
@@ -63,7 +65,7 @@ impl<B: Send + Sync + 'static> Started<B> {
             Ok(false) => {
                 let reason = format!("a collective took over {seconds} s");
                 let text = format!(
-                    "{reason}, so the team is aborted (allow more time, or check that every rank makes the call)"
+                    "{reason}, so the team is aborted (make the timeout longer, or check that every rank makes the call)"
                 );
                 (reason, exception(ErrorKind::TimedOut, text))
             }
@@ -77,7 +79,7 @@ impl<B: Send + Sync + 'static> Started<B> {
     }
 }
 
-impl<B: Send + Sync + 'static> Flight for Started<B> {
+impl<B: Send + Sync + Unpin + 'static> Flight for Started<B> {
     fn done_within(&self, py: Python<'_>, timeout: Duration) -> bool {
         py.detach(|| self.pending.wait_timeout(timeout))
     }
@@ -88,15 +90,20 @@ impl<B: Send + Sync + 'static> Flight for Started<B> {
         }
     }
 
-    fn land(self: Box<Self>, py: Python<'_>) -> PyResult<farside::Result<Object>> {
+    fn land(self: Box<Self>, py: Python<'_>) -> Landed {
         Ok(self.pending.wait().map(|_| py.None()).map_err(|failed| failed.error))
+    }
+
+    fn poll(&mut self, py: Python<'_>, task: &mut Context<'_>) -> Poll<Landed> {
+        let polled = Pin::new(&mut self.pending).poll(task);
+        polled.map(|result| Ok(result.map(|_| py.None()).map_err(|failed| failed.error)))
     }
 }
 
-fn export(array: Array, purpose: Use) -> PyResult<Option<Export>> {
+pub fn export(array: Array, purpose: Use) -> PyResult<Option<Export>> {
     array.map(|array| Export::of(array, purpose)).transpose()
 }
 
-fn foreign(export: Option<Export>) -> Foreign {
+pub fn foreign(export: Option<Export>) -> Foreign {
     export.map_or_else(crate::buffer::nothing, Export::into_foreign)
 }

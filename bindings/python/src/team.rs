@@ -1,8 +1,8 @@
 //! Ranks that run collectives together.
 
 use std::collections::HashMap;
+use std::sync::Mutex;
 use std::sync::mpsc::channel;
-use std::sync::{Mutex, PoisonError};
 
 use farside::Shared;
 use pyo3::prelude::*;
@@ -13,24 +13,26 @@ use crate::collective::Collective;
 use crate::context::Context;
 use crate::endpoint::Endpoint;
 use crate::error::{Failure, Result};
+use crate::handle::{Closable, locked};
+use crate::plan::Plan;
 use crate::region::Region;
 use crate::remote::RemoteRegion;
 use crate::request::Request;
 use crate::started::{Array, Started};
-use crate::wait::{Aside, Handle, duration, receive};
+use crate::wait::{Aside, duration, receive};
 use crate::worker::Worker;
 
 /// Ranks that run collectives together. Every rank must make the same calls in the same order.
 ///
 /// A call with bad arguments fails alone and does not count. A lost rank, a disagreement, a timeout or
-/// Ctrl-C in a blocking call fails the team on all ranks, for good. The rank leaves when it drops the team.
+/// Ctrl-C in a blocking call fails the team on all ranks, for good. The rank leaves when it closes or drops the team.
 #[pyclass(frozen, module = "farside")]
 pub struct Team {
     /// The worker of the team's endpoints, for receiving from any rank.
     #[pyo3(get)]
     worker: Py<Worker>,
     endpoints: Mutex<HashMap<usize, farside::Endpoint<Shared>>>,
-    inner: Handle<farside::Team>,
+    inner: Closable<farside::Team>,
 }
 
 #[pymethods]
@@ -41,7 +43,10 @@ impl Team {
     #[staticmethod]
     #[pyo3(signature = (context=None))]
     fn from_env(py: Python<'_>, context: Option<&Context>) -> Result<Self> {
-        let context = context.map_or_else(farside::Context::new, |given| Ok(given.0.clone()))?;
+        let context = match context {
+            Some(given) => farside::Context::clone(&**given.0.get()?),
+            None => farside::Context::new()?,
+        };
         Self::new(py, Aside::start(move || farside::Team::from_env_in(&context))?.wait(py)?)
     }
 
@@ -60,7 +65,7 @@ impl Team {
         size: usize,
         root: String,
     ) -> Result<Self> {
-        let context = context.0.clone();
+        let context = farside::Context::clone(&**context.0.get()?);
         Self::new(
             py,
             Aside::start(move || farside::Team::join(&context, rank, size, &root))?.wait(py)?,
@@ -78,7 +83,7 @@ impl Team {
         size: usize,
         exchange: &Bound<'_, PyAny>,
     ) -> Result<Self> {
-        let (py, context) = (exchange.py(), context.0.clone());
+        let (py, context) = (exchange.py(), farside::Context::clone(&**context.0.get()?));
         let ((ask, mut questions), (answer, answers)) = (channel(), channel::<Vec<Vec<u8>>>());
         let forming = Aside::start(move || {
             farside::Team::from_exchange(&context, rank, size, |own| {
@@ -93,7 +98,7 @@ impl Team {
     }
 
     fn __repr__(&self) -> String {
-        format!("<Team of {}, rank {}>", self.inner.size(), self.inner.rank())
+        self.inner.repr("Team", |team| format!("<Team of {}, rank {}>", team.size(), team.rank()))
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
@@ -102,29 +107,29 @@ impl Team {
 
     /// This process's number, from 0.
     #[getter]
-    fn rank(&self) -> usize {
-        self.inner.rank()
+    fn rank(&self) -> Result<usize> {
+        Ok(self.inner.get()?.rank())
     }
 
     /// The number of ranks.
     #[getter]
-    fn size(&self) -> usize {
-        self.inner.size()
+    fn size(&self) -> Result<usize> {
+        Ok(self.inner.get()?.size())
     }
 
     /// The context that the team lives in.
     #[getter]
-    fn context(&self) -> Context {
-        Context(self.inner.context().clone().into())
+    fn context(&self) -> Result<Context> {
+        Ok(Context(self.inner.get()?.context().clone().into()))
     }
 
     /// The endpoint to `rank`, which is connected on first use. Its messages never mix with collectives.
     fn endpoint(&self, py: Python<'_>, rank: usize) -> Result<Endpoint> {
-        let known = || self.endpoints.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = || locked(&self.endpoints);
         if let Some(endpoint) = known().get(&rank) {
             return Ok(Endpoint(endpoint.clone().into()));
         }
-        let team = self.inner.clone();
+        let team = farside::Team::clone(&**self.inner.get()?);
         let endpoint = Aside::start(move || team.endpoint(rank))?.wait(py)?;
         known().insert(rank, endpoint.clone());
         Ok(Endpoint(endpoint.into()))
@@ -148,19 +153,21 @@ impl Team {
 
     /// Gives every rank access to each rank's `region`, its own included. It is a collective call.
     fn share(&self, py: Python<'_>, region: &Region) -> Result<Vec<RemoteRegion>> {
-        let region = region.0.clone();
+        let region = farside::Region::clone(&**region.inner.get()?);
         let remotes = self.together(py, move |team| team.share(&region))?;
         Ok(remotes.into_iter().map(|remote| RemoteRegion(remote.into())).collect())
     }
 
     /// Fails the team on all ranks: calls that wait raise `CancelledError` with `reason`, and so do later ones.
     fn abort(&self, py: Python<'_>, reason: &str) {
-        py.detach(|| self.inner.abort(reason));
+        if let Ok(team) = self.inner.get() {
+            py.detach(|| team.abort(reason));
+        }
     }
 
     /// Raises the error that the next call would end with, if it is known already.
     fn check(&self) -> Result<()> {
-        Ok(self.inner.check()?)
+        Ok(self.inner.get()?.check()?)
     }
 
     /// Runs any collective. An array that this rank has no use for may be `None`.
@@ -174,7 +181,7 @@ impl Team {
         timeout: Option<f64>,
     ) -> Result<()> {
         let (_sweep, timeout) = (Sweep(py), duration(timeout)?);
-        Started::apart(py, &self.inner, collective, input, output)?.finish(py, timeout)
+        Started::apart(py, &**self.inner.get()?, collective, input, output)?.finish(py, timeout)
     }
 
     /// Runs any collective on one array: the larger of the two, with the smaller as this rank's block inside it.
@@ -187,7 +194,7 @@ impl Team {
         timeout: Option<f64>,
     ) -> Result<()> {
         let (_sweep, timeout) = (Sweep(py), duration(timeout)?);
-        Started::in_place(py, &self.inner, collective, data)?.finish(py, timeout)
+        Started::in_place(py, &**self.inner.get()?, collective, data)?.finish(py, timeout)
     }
 
     /// Starts a `run`. It goes on whether or not anyone waits.
@@ -199,7 +206,7 @@ impl Team {
         output: Array,
     ) -> Result<Request> {
         let _sweep = Sweep(py);
-        Started::apart(py, &self.inner, collective, input, output).map(Request::new)
+        Started::apart(py, &**self.inner.get()?, collective, input, output).map(Request::new)
     }
 
     /// Starts a `run_in_place`.
@@ -210,7 +217,25 @@ impl Team {
         data: Array,
     ) -> Result<Request> {
         let _sweep = Sweep(py);
-        Started::in_place(py, &self.inner, collective, data).map(Request::new)
+        Started::in_place(py, &**self.inner.get()?, collective, data).map(Request::new)
+    }
+
+    /// Compiles a `run` on these arrays, to be started many times. It involves no other rank.
+    fn plan(
+        &self,
+        py: Python<'_>,
+        collective: &Collective,
+        input: Array,
+        output: Array,
+    ) -> Result<Plan> {
+        let _sweep = Sweep(py);
+        Plan::apart(&**self.inner.get()?, collective, input, output)
+    }
+
+    /// Compiles a `run_in_place`.
+    fn plan_in_place(&self, py: Python<'_>, collective: &Collective, data: Array) -> Result<Plan> {
+        let _sweep = Sweep(py);
+        Plan::in_place(&**self.inner.get()?, collective, data)
     }
 
     /// Returns once every rank has called it. It flushes no puts.
@@ -318,6 +343,21 @@ impl Team {
     ) -> Result<()> {
         self.run(py, &Collective::alltoall(), input, output, timeout)
     }
+
+    /// Leaves the team, once its requests and plans have gone too. Its `worker` stays open.
+    fn close(&self) {
+        locked(&self.endpoints).clear();
+        self.inner.close();
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyAny>) {
+        self.close();
+    }
 }
 
 impl Team {
@@ -337,7 +377,7 @@ impl Team {
         py: Python<'_>,
         call: impl FnOnce(&farside::Team) -> farside::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let team = self.inner.clone();
+        let team = farside::Team::clone(&**self.inner.get()?);
         Aside::start(move || call(&team))?.wait(py).inspect_err(|failure| {
             if let Failure::Python(_) = failure {
                 self.abort(py, "it was interrupted");

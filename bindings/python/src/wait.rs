@@ -1,6 +1,5 @@
 //! Waiting without the GIL, and with an ear for Ctrl-C.
 
-use std::ops::Deref;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
@@ -8,7 +7,6 @@ use farside::ErrorKind;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::buffer::Sweep;
 use crate::error::{Result, exception};
 
 /// How long a wait goes on before signal handlers get their turn.
@@ -82,31 +80,4 @@ pub fn receive<T: Send>(py: Python<'_>, receiver: &mut Receiver<T>) -> Result<Op
         Ok(is_over)
     })?;
     Ok(value)
-}
-
-/// A Python object's handle, which is dropped without the GIL: a worker's last one waits for its peers.
-pub struct Handle<T: Send>(Option<T>);
-
-impl<T: Send> From<T> for Handle<T> {
-    fn from(value: T) -> Self {
-        Self(Some(value))
-    }
-}
-
-impl<T: Send> Deref for Handle<T> {
-    type Target = T;
-
-    #[inline(always)]
-    fn deref(&self) -> &T {
-        self.0.as_ref().expect("only dropping takes the value")
-    }
-}
-
-impl<T: Send> Drop for Handle<T> {
-    fn drop(&mut self) {
-        Python::try_attach(|py| {
-            let (_sweep, value) = (Sweep(py), self.0.take());
-            py.detach(|| drop(value));
-        });
-    }
 }

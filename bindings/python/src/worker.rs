@@ -1,24 +1,31 @@
 //! Workers, and the running of Python's handlers.
 
 use std::collections::HashMap;
+use std::os::fd::{IntoRawFd, RawFd};
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::Wake;
+use std::time::Duration;
 
-use farside::Shared;
+use farside::{Discard, Shared};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::buffer::Sweep;
 use crate::context::Context;
 use crate::endpoint::Endpoint;
 use crate::error::Result;
+use crate::handle::{Closable, locked};
 use crate::listener::{Incoming, Listener};
 use crate::local::with_local;
 use crate::message::{EndpointId, Envelope, Message, pattern};
+use crate::metrics;
+use crate::notifier::{Awaiters, Notifier};
 use crate::region::Region;
 use crate::request::{Object, Then};
-use crate::wait::{Handle, duration, in_slices};
+use crate::wait::{duration, in_slices};
 use crate::word::Until;
 
 type Delivery = (u16, farside::Message<Shared>);
@@ -29,7 +36,9 @@ type Delivery = (u16, farside::Message<Shared>);
 #[pyclass(frozen, module = "farside")]
 pub struct Worker {
     handlers: Mutex<Handlers>,
-    inner: Handle<farside::Worker<Shared>>,
+    /// The tasks in `serve`.
+    servers: Arc<Awaiters>,
+    inner: Closable<farside::Worker<Shared>>,
 }
 
 /// Any thread may run the library's handlers, so those only queue messages for `progress`.
@@ -44,13 +53,14 @@ struct Handlers {
 impl Worker {
     /// The context that it was made from.
     #[getter]
-    fn context(&self) -> Context {
-        Context(self.inner.context().clone().into())
+    fn context(&self) -> Result<Context> {
+        Ok(Context(self.inner.get()?.context().clone().into()))
     }
 
     /// Listens at `host:port`, `[v6]:port`, or a bare host with the default port. Port 0 takes any free one.
     fn listen(&self, py: Python<'_>, address: &str) -> Result<Listener> {
-        Ok(Listener(py.detach(|| self.inner.listen(address))?.into()))
+        let worker = self.inner.get()?;
+        Ok(Listener(py.detach(|| worker.listen(address))?.into()))
     }
 
     /// Connects to a listener over the best transport that works, and waits until it accepts.
@@ -64,23 +74,24 @@ impl Worker {
         data: Option<&[u8]>,
         timeout: Option<f64>,
     ) -> Result<Object> {
-        Then::wait(timeout)?.apply(py, self.inner.start_connect(address, data.unwrap_or_default()))
+        Then::wait(timeout)?
+            .apply(py, self.inner.get()?.start_connect(address, data.unwrap_or_default()))
     }
 
     /// Starts a `connect`.
     #[pyo3(signature = (address, data=None))]
     fn start_connect(&self, py: Python<'_>, address: &str, data: Option<&[u8]>) -> Result<Object> {
-        Then::HandOut.apply(py, self.inner.start_connect(address, data.unwrap_or_default()))
+        Then::HandOut.apply(py, self.inner.get()?.start_connect(address, data.unwrap_or_default()))
     }
 
     /// Takes on a caller, which may come from another worker's listener.
     fn accept(&self, incoming: &Incoming) -> Result<Endpoint> {
-        Ok(Endpoint(self.inner.accept(incoming.take()?)?.into()))
+        Ok(Endpoint(self.inner.get()?.accept(incoming.take()?)?.into()))
     }
 
     /// Another handle to an endpoint, such as the source of a message.
     fn endpoint(&self, id: &EndpointId) -> Result<Endpoint> {
-        Ok(Endpoint(self.inner.endpoint(id.0)?.into()))
+        Ok(Endpoint(self.inner.get()?.endpoint(id.0)?.into()))
     }
 
     /// Receives a message from any endpoint into the start of `buffer`.
@@ -101,9 +112,45 @@ impl Worker {
         self.recv_then(Then::HandOut, pattern(tag)?, buffer)
     }
 
+    /// Waits for a message from any endpoint, and takes it out of the queue without receiving its bytes.
+    ///
+    /// So its `len` can choose the buffer.
+    #[pyo3(signature = (tag, *, timeout=None))]
+    fn claim(&self, tag: &Bound<'_, PyAny>, timeout: Option<f64>) -> Result<Object> {
+        Then::wait(timeout)?.apply(tag.py(), self.inner.get()?.start_claim(pattern(tag)?))
+    }
+
+    /// Starts a `claim`.
+    fn start_claim(&self, tag: &Bound<'_, PyAny>) -> Result<Object> {
+        Then::HandOut.apply(tag.py(), self.inner.get()?.start_claim(pattern(tag)?))
+    }
+
     /// Describes the message that a receive would get now, without taking it or waiting.
     fn probe(&self, tag: &Bound<'_, PyAny>) -> Result<Option<Envelope>> {
-        Ok(self.inner.probe(pattern(tag)?)?.map(Into::into))
+        Ok(self.inner.get()?.probe(pattern(tag)?)?.map(Into::into))
+    }
+
+    /// Drops the tagged messages that no receive has taken and that meet all given conditions, and counts them.
+    #[pyo3(signature = (*, source=None, tag=None, older_than=None))]
+    fn discard(
+        &self,
+        source: Option<&EndpointId>,
+        tag: Option<&Bound<'_, PyAny>>,
+        older_than: Option<f64>,
+    ) -> Result<usize> {
+        let age = duration(older_than.or(Some(0.0)))?.unwrap_or(Duration::MAX);
+        let which = Discard::all().tag(tag.map_or(Ok(farside::Tag::ANY), pattern)?).older_than(age);
+        Ok(self.inner.get()?.discard(source.map_or(which, |source| which.from(source.0)))?)
+    }
+
+    /// Its counters and queue depths, for itself and for each endpoint and rail, as Rust's `Metrics`.
+    fn metrics<'py>(&self, py: Python<'py>) -> Result<Bound<'py, PyDict>> {
+        Ok(metrics::worker(py, &self.inner.get()?.metrics()?)?)
+    }
+
+    /// Says what each of its operations that has not ended waits for.
+    fn unfinished(&self) -> Result<Vec<String>> {
+        Ok(self.inner.get()?.unfinished()?.iter().map(ToString::to_string).collect())
     }
 
     /// Waits for the aligned 64-bit word at `offset` of a local region, and returns its value.
@@ -118,7 +165,8 @@ impl Worker {
         until: &Until,
         timeout: Option<f64>,
     ) -> Result<Object> {
-        Then::wait(timeout)?.apply(py, self.inner.start_wait_until(&region.0, offset, until.0))
+        Then::wait(timeout)?
+            .apply(py, self.inner.get()?.start_wait_until(&**region.inner.get()?, offset, until.0))
     }
 
     /// Starts a `wait_until`.
@@ -129,18 +177,23 @@ impl Worker {
         offset: usize,
         until: &Until,
     ) -> Result<Object> {
-        Then::HandOut.apply(py, self.inner.start_wait_until(&region.0, offset, until.0))
+        Then::HandOut
+            .apply(py, self.inner.get()?.start_wait_until(&**region.inner.get()?, offset, until.0))
     }
 
     /// Has `handler` called with each active message that is sent to `id`, in place of any earlier handler.
     ///
-    /// Handlers run only inside `progress` and `wait`, which pass on their exceptions.
+    /// Handlers run only inside `progress`, `wait` and `serve`, which pass on their exceptions. An
+    /// `async` handler becomes a task of the running loop.
     fn on_message(&self, id: u16, handler: Bound<'_, PyAny>) -> Result<()> {
         if !handler.is_callable() {
             return Err(PyTypeError::new_err("a handler must be callable").into());
         }
-        let sender = self.handlers().sender.clone();
-        self.inner.on_message(id, move |message| _ = sender.send((id, message)))?;
+        let (sender, servers) = (self.handlers().sender.clone(), self.servers.clone());
+        self.inner.get()?.on_message(id, move |message| {
+            _ = sender.send((id, message));
+            servers.wake_by_ref();
+        })?;
         let _replaced = self.handlers().by_id.insert(id, handler.unbind());
         Ok(())
     }
@@ -149,16 +202,38 @@ impl Worker {
     /// message has come since the last call of this or `wait`.
     fn progress(&self, py: Python<'_>) -> Result<bool> {
         let _sweep = Sweep(py);
-        Ok(self.inner.progress()? | self.run_handlers(py)?)
+        Ok(self.inner.get()?.progress()? | self.run_handlers(py)?)
     }
 
     /// Calls `progress` until it returns true, and sleeps meanwhile. False after `timeout` seconds.
     #[pyo3(signature = (timeout=None))]
     fn wait(&self, py: Python<'_>, timeout: Option<f64>) -> Result<bool> {
         in_slices(py, duration(timeout)?, |slice| {
-            Ok(self.progress(py)?
-                || py.detach(|| self.inner.wait(slice))? | self.run_handlers(py)?)
+            let worker = self.inner.get()?;
+            Ok(self.progress(py)? || py.detach(|| worker.wait(slice))? | self.run_handlers(py)?)
         })
+    }
+
+    /// A coroutine that runs handlers as their messages come, until it is cancelled or the worker is closed.
+    fn serve(this: Bound<'_, Self>) -> PyResult<Bound<'_, PyAny>> {
+        this.py().import("farside._asyncio")?.call_method1("serve", (this,))
+    }
+
+    /// A new descriptor for the caller to close. After `_poll`, it becomes readable when there is news.
+    fn _descriptor(&self) -> Result<RawFd> {
+        Ok(self.inner.get()?.descriptor()?.try_clone_to_owned().map_err(PyErr::from)?.into_raw_fd())
+    }
+
+    /// False if the caller may sleep. Another thread that takes a message from the library posts `token`.
+    fn _poll(&self, py: Python<'_>, notifier: &Notifier, token: u64) -> Result<bool> {
+        self.servers.add(notifier, token);
+        Ok(self.progress(py)? || !self.inner.get()?.arm()?)
+    }
+
+    /// Whether `close` has been called.
+    #[getter]
+    fn _is_closed(&self) -> bool {
+        self.inner.get().is_err()
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
@@ -168,11 +243,28 @@ impl Worker {
     fn __clear__(&self) {
         let _handlers = std::mem::take(&mut self.handlers().by_id);
     }
+
+    /// Lets go of the worker and its handlers. It ends once its endpoints, listeners and requests have.
+    fn close(&self) {
+        self.__clear__();
+        let _unread: Vec<_> = self.handlers().arrived.try_iter().collect();
+        self.inner.close();
+        self.servers.wake_by_ref();
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: &Bound<'_, PyAny>) {
+        self.close();
+    }
 }
 
 impl Worker {
     fn handlers(&self) -> MutexGuard<'_, Handlers> {
-        self.handlers.lock().unwrap_or_else(PoisonError::into_inner)
+        locked(&self.handlers)
     }
 
     /// True if there was a message.
@@ -184,7 +276,10 @@ impl Worker {
             };
             let handler = self.handlers().by_id.get(&id).map(|handler| handler.clone_ref(py));
             if let Some(handler) = handler {
-                handler.call1(py, (Message::new(py, message)?,))?;
+                let result = handler.call1(py, (Message::from(message),))?;
+                if !result.is_none(py) && result.bind(py).hasattr("cr_frame")? {
+                    py.import("farside._asyncio")?.call_method1("spawn", (result,))?;
+                }
             }
         }
         Ok(true)
@@ -196,7 +291,8 @@ impl Worker {
         tag: farside::Tag,
         buffer: &Bound<'_, PyAny>,
     ) -> Result<Object> {
-        with_local!(buffer, Write, |sink| self.inner.start_recv(tag, sink), |request| then
+        let worker = &**self.inner.get()?;
+        with_local!(buffer, Write, |sink| worker.start_recv(tag, sink), |request| then
             .apply(buffer.py(), request))
     }
 }
@@ -206,6 +302,7 @@ impl From<farside::Worker<Shared>> for Worker {
         let (sender, arrived) = channel();
         Self {
             handlers: Handlers { by_id: HashMap::new(), sender, arrived }.into(),
+            servers: Arc::default(),
             inner: worker.into(),
         }
     }

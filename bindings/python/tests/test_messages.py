@@ -1,3 +1,5 @@
+import os
+
 import farside
 import numpy as np
 import pytest
@@ -81,3 +83,62 @@ def test_settings_are_keywords():
     assert farside.Context(peer_timeout="7s").settings()["FARSIDE_PEER_TIMEOUT"] == "7s"
     with pytest.raises(farside.InvalidSettingError, match="did you mean transports"):
         farside.Context(transprots="tcp")
+
+
+@pytest.mark.parametrize("size", [0, 5, 3 << 20])
+def test_a_claimed_message_tells_its_length_before_it_is_received(pair, size):
+    for receiver in [pair.far, pair.far_worker]:
+        sending = pair.near.start_send(9, sent := os.urandom(size))
+        message = receiver.claim(Tag.ANY, timeout=60)
+        assert (message.tag, message.is_call, message.endpoint.id) == (9, False, pair.far.id)
+        assert receiver.probe(9) is None
+        message.recv(received := bytearray(message.len))
+        sending.wait()
+        assert received == sent
+        with pytest.raises(TimeoutError):
+            receiver.claim(9, timeout=0.01)
+
+
+def test_a_call_gets_its_own_reply_or_the_reason_for_none(pair):
+    calls = []
+    pair.far_worker.on_message(1, calls.append)
+    first, second, refused = (pair.near.start_call(1, b"head", text) for text in [b"first", b"second", b""])
+    while len(calls) < 3:
+        assert pair.far_worker.wait(60)
+    calls.pop().close()
+    for call in reversed(calls):
+        call.recv(text := bytearray(call.len))
+        with pytest.raises(TypeError):
+            call.reply(b"", "no buffer")
+        call.start_reply(call.header.upper(), text * 100_000)
+        with pytest.raises(farside.InvalidInputError, match="answered"):
+            call.reply(b"", b"")
+    for request, text in [(first, b"first"), (second, b"second")]:
+        reply = request.wait()
+        reply.recv(payload := bytearray(reply.len))
+        assert (reply.header, payload) == (b"HEAD", text * 100_000)
+    with pytest.raises(farside.RejectedError):
+        refused.wait()
+    with pytest.raises(farside.UnknownHandlerError):
+        pair.near.call(2, b"", b"", timeout=60)
+    with pytest.raises(TimeoutError):
+        pair.near.call(1, b"", b"", timeout=0.01)
+
+
+def test_metrics_show_what_is_queued_and_discard_drops_it(pair, transport):
+    for tag in [1, 1, 2]:
+        pair.near.send(tag, b"four")
+    pair.near.flush()
+    waiting = pair.far.start_recv(3, bytearray(1))
+    metrics = pair.far_worker.metrics()
+    assert (metrics["unexpected_messages"], metrics["posted_receives"]) == (3, 1)
+    [endpoint] = metrics["endpoints"]
+    assert (endpoint["id"], endpoint["transport"]) == (pair.far.id, transport)
+    assert endpoint["counters"]["messages_received"] == pair.near.counters()["messages_sent"] == 3
+    assert [rail["device"] for rail in pair.far.rails()] == [rail["device"] for rail in endpoint["rails"]]
+    assert bool(endpoint["rails"]) == (transport == "verbs")
+    assert ["receive" in text for text in pair.far_worker.unfinished()] == [True]
+    assert pair.far_worker.discard(older_than=3600) == 0
+    assert pair.far_worker.discard(tag=1, source=pair.far.id) == 2
+    assert pair.far_worker.discard() == 1
+    assert not waiting.is_done()

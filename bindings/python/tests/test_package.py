@@ -35,5 +35,5 @@ def test_devices_are_listed():
 
 def test_the_benchmark_runs():
     need_torch()
-    table = run(ROOT / "bench/torch_bench.py", "--seconds=0.001", "--rounds=1")
-    assert all(row in table for row in ["all_reduce 4 KiB", "training step", "put 8 B"])
+    table = run(ROOT / "bench/torch_bench.py", "--seconds=0.001", "--rounds=1", "--weights-mib=4")
+    assert all(row in table for row in ["all_reduce 4 KiB", "training step", "pull 4 MiB", "put 8 B"])

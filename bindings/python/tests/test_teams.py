@@ -1,3 +1,4 @@
+import asyncio
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -45,6 +46,53 @@ def test_the_others_shrink_a_team_that_a_rank_has_left(teams):
         return lost, smaller.rank, data[0]
 
     assert on_all(work, parts) == [([1], 0, 4), ([1], 1, 4)]
+
+
+def test_a_plan_runs_again_on_what_its_arrays_hold(teams):
+    arrays = np.zeros((SIZE, 2, 1000))
+    plans = [team.plan(Collective.scan("sum"), *two) for team, two in zip(teams, arrays, strict=True)]
+    for step in range(3):
+        arrays[:, 0] = step
+        for request in [plan.start() for plan in plans]:
+            request.wait()
+        same(arrays[:, 1, 0], [step, 2 * step, 3 * step])
+    plans[1].start()
+    with pytest.raises(farside.InvalidInputError, match="still running"):
+        plans[1].start()
+    teams[0].abort("enough")
+    with (
+        Team.from_env() as alone,
+        alone.plan_in_place(Collective.allreduce("max"), data := bytearray(8)),
+        pytest.raises(BufferError),
+    ):
+        data.clear()
+    data.clear()
+
+
+def test_one_loop_awaits_all_ranks_collectives_and_plans(teams):
+    async def work(team):
+        await team.start_in_place(Collective.allreduce("sum"), data := np.ones(1 << 18))
+        plan = team.plan_in_place(Collective.allreduce("sum"), data)
+        for _ in range(3):
+            await plan.start()
+        return set(data)
+
+    async def main():
+        assert await asyncio.wait_for(asyncio.gather(*map(work, teams)), 60) == [{SIZE**4}] * SIZE
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(teams[0].start_in_place(Collective.barrier(), None), 0.01)
+        with pytest.raises(farside.CancelledError, match="rank 0 aborted"):
+            await teams[1].start_in_place(Collective.barrier(), None)
+
+    asyncio.run(main())
+
+
+def test_tensors_are_reduced_as_their_dtype(teams):
+    torch = pytest.importorskip("torch")
+    for dtype in [torch.bfloat16, torch.float16, torch.int16, torch.complex64]:
+        tensors = [torch.tensor([team.rank, 3], dtype=dtype) for team in teams]
+        on_all(lambda team, tensors=tensors: team.allreduce(tensors[team.rank]), teams)
+        assert [tensor.tolist() for tensor in tensors] == [[3, 9]] * SIZE
 
 
 def test_reductions_match_numpy(teams):
