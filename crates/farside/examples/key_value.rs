@@ -6,7 +6,7 @@
 //! cargo run -p farside --example key_value -- get 127.0.0.1:7000 colour
 //! ```
 //!
-//! The table is a region that clients may only read. A write is an active message to the server,
+//! The table is a region that clients may only read. A write is a call to the server,
 //! which alone changes the table. A get that races with it can bring any mix of old and new bytes,
 //! in no particular order, so each slot carries a checksum and the reader tries again until it fits.
 
@@ -23,11 +23,11 @@ const SLOT: usize = 4096;
 const CHECKSUM: usize = 16;
 const CAPACITY: usize = SLOT - CHECKSUM - 4;
 
-/// The handler of writes. A message's header is the name, and its payload the value.
+/// The handler of writes. A call's header is the name, and its payload the value. The reply is empty,
+/// or says what went wrong.
 const SET: u16 = 1;
-/// The tags of the table's key, and of the answer to a write: nothing, or what went wrong.
-const TABLE: u64 = 1;
-const ANSWER: u64 = 2;
+/// The handler that replies with the table's key, as its header.
+const TABLE: u16 = 2;
 
 /// How long either side waits for the other.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -59,16 +59,18 @@ pub(crate) fn serve(worker: &Worker, listener: &Listener) -> Result<()> {
         table.write(index * SLOT, &seal(b"", b""))?;
     }
     let key = table.key().to_bytes();
-    worker.on_message(SET, move |message| {
-        let Ok(client) = message.endpoint() else { return };
+    worker.on_message(TABLE, move |mut message: Message| {
+        drop(message.responder().map(|responder| responder.start_reply(&key, &b""[..])));
+    })?;
+    worker.on_message(SET, move |mut message: Message| {
+        let Some(responder) = message.responder() else { return };
         let answer = store(&table, message).err().map(|error| error.to_string());
         // The server does not wait for a client to take its answer.
-        drop(client.start_send(ANSWER, answer.unwrap_or_default().into_bytes()));
+        drop(responder.start_reply(&[], answer.unwrap_or_default().into_bytes()));
     })?;
     loop {
         // Handlers and callbacks run inside this wait.
         let client = listener.accept()?;
-        drop(client.start_send(TABLE, key.clone()));
         // The callback keeps the endpoint open until its client leaves.
         client.closed().on_complete(move |end| {
             if let Err(error) = end {
@@ -98,7 +100,8 @@ pub(crate) struct Client {
 impl Client {
     pub(crate) fn connect(worker: &Worker, address: &str) -> Result<Self> {
         let server = worker.connect(address)?;
-        let table = server.unpack(&Key::from_bytes(&receive(&server, TABLE)?)?)?;
+        let key = Key::from_bytes(server.call(TABLE, &[], "", PATIENCE)?.header())?;
+        let table = server.unpack(&key)?;
         Ok(Self { server, table })
     }
 
@@ -108,17 +111,12 @@ impl Client {
     }
 
     pub(crate) fn set(&self, name: &str, value: &[u8]) -> Result<()> {
-        self.server.send_active(SET, name.as_bytes(), value)?;
-        match String::from_utf8(receive(&self.server, ANSWER)?)? {
+        let reply = self.server.call(SET, name.as_bytes(), value, PATIENCE)?;
+        match String::from_utf8(reply.into_vec()?)? {
             answer if answer.is_empty() => Ok(()),
             answer => Err(answer.into()),
         }
     }
-}
-
-fn receive(server: &Endpoint, tag: u64) -> Result<Vec<u8>> {
-    let received = server.start_recv(tag, vec![0u8; 1024]).timeout(PATIENCE).wait()?;
-    Ok(received.buffer[..received.envelope.len].to_vec())
 }
 
 /// The offset of the slot that has `name` or would get it, and its value. Names are never removed,

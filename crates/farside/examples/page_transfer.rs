@@ -6,14 +6,15 @@
 //! cargo run --release -p farside --example page_transfer -- fetch 127.0.0.1:7000
 //! ```
 //!
-//! The client sends a key to its cache, and a list of which page it wants where. The server puts
-//! them straight from its own cache. The client sleeps until the signal says that all have landed.
+//! The client calls with a key to its cache, and a list of which page it wants where. The server puts
+//! them straight from its own cache, and replies whether it could. A reply can overtake puts, so the
+//! client then waits for the signal that says that all have landed.
 
 use std::error::Error;
 use std::time::{Duration, Instant};
 
 use farside::{
-    Access, Context, Endpoint, Key, Listener, Piece, Region, Shared, Signal, Until, Worker,
+    Access, Answered, Context, Key, Listener, Message, Piece, Region, Shared, Signal, Until, Worker,
 };
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
@@ -22,9 +23,8 @@ const PAGE: usize = 32 << 10;
 /// Pages in one transfer.
 const PAGES: usize = 4096;
 
-/// The tags of a request's two messages.
-const KEY: u64 = 1;
-const MOVES: u64 = 2;
+/// The handler. A call's header is the key, and its payload the list. The reply is empty, or says what went wrong.
+const FETCH: u16 = 1;
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -63,20 +63,29 @@ pub(crate) async fn serve(
     for page in 0..cache_pages(pages) {
         cache.write(page * PAGE, &contents(page))?;
     }
-    loop {
-        let (client, cache) = (listener.start_accept().await?, cache.clone());
+    worker.on_message(FETCH, move |mut call: Message<Shared>| {
+        let (Some(responder), cache) = (call.responder(), cache.clone()) else { return };
         tokio::spawn(async move {
-            if let Err(error) = answer(&client, cache).await {
-                eprintln!("{}: {error}", client.peer_addr());
+            let complaint = put_pages(call, cache).await.err().map(|error| error.to_string());
+            let reply = complaint.unwrap_or_default().into_bytes();
+            _ = responder.start_reply(&[], reply).timeout(PATIENCE).await;
+        });
+    })?;
+    loop {
+        let client = listener.start_accept().await?;
+        // The task keeps the endpoint open until its client leaves.
+        tokio::spawn(async move {
+            if let Err(error) = client.closed().await {
+                eprintln!("{error}");
             }
         });
     }
 }
 
-async fn answer(client: &Endpoint<Shared>, cache: Region) -> Result<()> {
-    let key = client.start_recv(KEY, vec![0u8; 256]).timeout(PATIENCE).await?;
-    let target = client.start_unpack(&Key::from_bytes(&key.buffer[..key.envelope.len])?).await?;
-    let moves = client.start_recv(MOVES, vec![[0u32; 2]; PAGES]).timeout(PATIENCE).await?;
+async fn put_pages(call: Message<Shared>, cache: Region) -> Result<()> {
+    let (client, key) = (call.endpoint()?, Key::from_bytes(call.header())?);
+    let moves = call.start_recv(vec![[0u32; 2]; PAGES]).timeout(PATIENCE).await?;
+    let target = client.start_unpack(&key).timeout(PATIENCE).await?;
     let pieces: Vec<_> = moves.buffer[..moves.envelope.len / size_of::<[u32; 2]>()]
         .iter()
         .map(|&[from, to]| Piece {
@@ -88,7 +97,7 @@ async fn answer(client: &Endpoint<Shared>, cache: Region) -> Result<()> {
     // A page that is out of range on either side fails the whole batch, before any byte moves.
     let signal = Signal::set(target.len().saturating_sub(8), 1);
     target.start_put_batch(cache, &pieces, Some(signal)).timeout(PATIENCE).await?;
-    Ok(client.start_close().await?)
+    Ok(())
 }
 
 pub(crate) async fn fetch(worker: &Worker<Shared>, address: &str, pages: usize) -> Result<()> {
@@ -101,8 +110,12 @@ pub(crate) async fn fetch(worker: &Worker<Shared>, address: &str, pages: usize) 
 
     let server = worker.start_connect(address, &[]).await?;
     let start = Instant::now();
-    server.start_send(KEY, cache.key().to_bytes()).await?;
-    server.start_send(MOVES, moves.clone()).await?;
+    let Answered { buffer: moves, reply, .. } =
+        server.start_call(FETCH, &cache.key().to_bytes(), moves, PATIENCE).await?;
+    if !reply.is_empty() {
+        let text = reply.truncating().start_recv(vec![0u8; 1024]).timeout(PATIENCE).await?;
+        return Err(String::from_utf8_lossy(&text.buffer).trim_end_matches('\0').into());
+    }
     server.start_wait_until(&cache, signal, Until::Equal(1)).timeout(PATIENCE).await?;
     let elapsed = start.elapsed();
 

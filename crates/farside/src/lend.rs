@@ -164,3 +164,34 @@ impl<M: Mode, B: Owned> Finish<M> for List<B> {
         }
     }
 }
+
+/// A buffer whose bytes an operation may be using. Moving a bare `Box` would assert that nothing else
+/// points into it.
+pub(crate) struct InFlight<B>(std::mem::MaybeUninit<B>);
+
+impl<B> InFlight<B> {
+    #[inline(always)]
+    pub(crate) fn new(buffer: B) -> Self {
+        Self(std::mem::MaybeUninit::new(buffer))
+    }
+
+    #[inline(always)]
+    pub(crate) fn get_mut(&mut self) -> &mut B {
+        // SAFETY: it is initialised for as long as it lives.
+        unsafe { self.0.assume_init_mut() }
+    }
+
+    #[inline(always)]
+    pub(crate) fn into_inner(self) -> B {
+        // SAFETY: it is initialised, and is not dropped again.
+        unsafe { std::mem::ManuallyDrop::new(self).0.assume_init_read() }
+    }
+}
+
+impl<B> Drop for InFlight<B> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        // SAFETY: it is initialised, and this is its last use.
+        unsafe { self.0.assume_init_drop() }
+    }
+}

@@ -77,4 +77,5 @@ mod compile_fail;
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/concepts.md")]
+#[doc = include_str!("../../../docs/services.md")]
 struct Manual;

@@ -11,7 +11,7 @@ use smallbox::smallbox;
 use crate::engine::operations::{Completion, OperationId, Retained};
 use crate::engine::{Engine, Started};
 use crate::error::{Error, ErrorKind, Failed, Result};
-use crate::lend::without_unwinding;
+use crate::lend::{InFlight, without_unwinding};
 use crate::memory::local::Owned;
 use crate::worker::calls::{Callback, run_calls};
 use crate::worker::wait::{Pace, wait_for};
@@ -90,7 +90,7 @@ outcome!(u64, |completion, _| Ok(completion.value));
 pub struct Request<T: Outcome<M>, M: Mode = Local> {
     worker: Handle<M>,
     /// `None` once the outcome has been given.
-    flight: Option<(State, T::Held)>,
+    flight: Option<(State, InFlight<T::Held>)>,
 }
 
 enum State {
@@ -112,7 +112,7 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
             // Leaving the engine runs wakers. If one panics, the request must already know its operation.
             match worker.enter() {
                 Ok(mut engine) => {
-                    *state = without_unwinding(|| begin(&mut engine, held))
+                    *state = without_unwinding(|| begin(&mut engine, held.get_mut()))
                         .map_or_else(|error| State::Ready(Err(error)), State::of)
                 }
                 Err(error) => *state = State::Ready(Err(error)),
@@ -123,7 +123,7 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
 
     #[inline(always)]
     pub(crate) fn ready(worker: &Handle<M>, held: T::Held, result: Result<u64>) -> Self {
-        Self { worker: worker.clone(), flight: Some((State::Ready(result), held)) }
+        Self { worker: worker.clone(), flight: Some((State::Ready(result), InFlight::new(held))) }
     }
 
     /// Waits for the outcome.
@@ -250,7 +250,7 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
                 unreachable!("an operation is taken before its request concludes")
             }
         };
-        T::finish(held, result, &self.worker)
+        T::finish(held.into_inner(), result, &self.worker)
     }
 
     /// The outcome, or else `waker` is woken when there is one. Unlike polling the future, this
@@ -357,14 +357,14 @@ impl<T: Outcome<M>, M: Mode> fmt::Debug for Request<T, M> {
 }
 
 struct Pending<T: Outcome<M>, M: Mode, F> {
-    held: Option<T::Held>,
+    held: Option<InFlight<T::Held>>,
     callback: Option<F>,
 }
 
 impl<T: Outcome<M>, M: Mode, F: FnOnce(Result<T, T::Error>)> Callback<M> for Pending<T, M, F> {
     fn run(&mut self, result: Result<Completion>, worker: &Handle<M>) {
         if let Some((held, callback)) = self.held.take().zip(self.callback.take()) {
-            callback(T::finish(held, result, worker));
+            callback(T::finish(held.into_inner(), result, worker));
         }
     }
 

@@ -1,6 +1,7 @@
 //! Runs the examples as a user would. `cargo test` builds them, unless it is told to build only this test.
 
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::TcpStream;
 use std::process::{Child, Command, Stdio};
 
 struct Server {
@@ -62,5 +63,42 @@ fn page_transfer_moves_4096_pages() {
     for transport in ["shm", "tcp"] {
         let report = server.ask(transport, "fetch", &[]).unwrap();
         assert!(report.starts_with(&format!("4096 pages arrived intact over {transport}")));
+    }
+}
+
+#[test]
+fn rpc_answers_a_call() {
+    let server = Server::start("rpc");
+    for transport in ["shm", "tcp"] {
+        assert_eq!(server.ask(transport, "call", &["hello"]).unwrap(), "HELLO\n");
+    }
+}
+
+#[test]
+fn metrics_are_served_in_the_text_format_of_prometheus() {
+    let server = Server::start("metrics");
+    let page = server.ask("tcp", "ask", &[]).unwrap();
+    let mut stream = TcpStream::connect(
+        page.trim_end().trim_start_matches("http://").trim_end_matches("/metrics"),
+    )
+    .unwrap();
+    let mut answer = String::new();
+    stream.write_all(b"GET /metrics HTTP/1.1\r\nHost: localhost\r\n\r\n").unwrap();
+    stream.read_to_string(&mut answer).unwrap();
+    let (head, body) = answer.split_once("\r\n\r\n").unwrap();
+    assert!(head.starts_with("HTTP/1.1 200 ") && head.contains(&format!("Length: {}", body.len())));
+    assert!(body.contains("\nfarside_messages_received_total 1\n"), "{body}");
+
+    let mut declared = Vec::new();
+    for line in body.lines() {
+        match line.split(' ').collect::<Vec<_>>()[..] {
+            ["#", "TYPE", name, "counter" | "gauge"] if !declared.contains(&name) => {
+                declared.push(name)
+            }
+            [series, value] if series.split('{').next().as_ref() == declared.last() => {
+                value.parse::<u64>().unwrap();
+            }
+            _ => panic!("{line}"),
+        }
     }
 }

@@ -81,6 +81,10 @@ impl Engine {
     pub(crate) fn connect(&mut self, address: &str, data: &[u8]) -> Result<OperationId> {
         let (operation, report) =
             (self.operations.begin(PeerId::NONE, Purpose::Connect), self.reporter());
+        self.operations
+            .get(operation)
+            .into_iter()
+            .for_each(|it| it.extra().address = Some(address.into()));
         let deliver = move |outcome: Result<Connection>| {
             report(HandshakeEvent::Connected(operation, outcome.map(Box::new)))
         };

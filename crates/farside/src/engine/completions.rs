@@ -88,7 +88,7 @@ impl Engine {
         let is_idle = |it: &&mut Queue| it.ended.is_empty() && (even_if_empty || it.pending > 0);
         let queue = self.completions.queues.get_mut(&queue).filter(is_idle)?;
         queue.waits.retain(|&wait| self.operations.pending(wait).is_some());
-        let wait = self.operations.begin(PeerId::NONE, Purpose::Waiting);
+        let wait = self.operations.begin(PeerId::NONE, Purpose::Dequeue);
         queue.waits.push(wait);
         Some(wait)
     }

@@ -1,13 +1,13 @@
 //! Flushing a whole worker: one operation, whose parts are the flushes of its endpoints.
 
-use super::operations::{OperationId, Purpose};
+use super::operations::{Operation, OperationId, Purpose};
 use super::peer::PeerId;
 use super::{Engine, Started};
 use crate::error::Error;
 
 impl Engine {
     pub(crate) fn flush_all(&mut self) -> Started {
-        let whole = self.operations.begin(PeerId::NONE, Purpose::Plain);
+        let whole = self.operations.begin(PeerId::NONE, Purpose::Flush);
         for id in self.peers.live_ids() {
             let Some(peer) = self.peers.live(id) else { continue };
             // A close delivers all that a flush would, and no frame may follow it.
@@ -37,6 +37,12 @@ impl Engine {
         }
         self.operations.add_part(whole);
         self.operations.get(whole).into_iter().for_each(|it| it.extra().flushes.push(part));
+    }
+
+    /// The first of a worker's flush's parts that is pending. Any other operation stands for itself.
+    pub(super) fn first_awaited<'a>(&'a self, operation: &'a Operation) -> &'a Operation {
+        let mut parts = operation.extras().flushes.iter();
+        parts.find_map(|&part| self.operations.peek(part)).unwrap_or(operation)
     }
 
     /// One endpoint's flush has ended.

@@ -60,7 +60,7 @@ pub(crate) struct Mailbox {
     pub(crate) sleeper: EventFd,
     /// `None` once the engine has stopped.
     mail: Mutex<Option<Vec<Mail>>>,
-    mail_bell: EventFd,
+    mail_fd: EventFd,
     service: Arc<Poller>,
     /// The service thread's tokens for this engine are twice this, and that plus one.
     pub(crate) number: u64,
@@ -80,11 +80,11 @@ impl Mailbox {
             descriptors: Arc::new(Poller::new()?),
             sleeper: EventFd::new()?,
             mail: Mutex::new(Some(Vec::new())),
-            mail_bell: EventFd::new()?,
+            mail_fd: EventFd::new()?,
             service,
             number,
         };
-        mailbox.descriptors.add(&mailbox.mail_bell, token::MAIL, Interest::IN)?;
+        mailbox.descriptors.add(&mailbox.mail_fd, token::MAIL, Interest::IN)?;
         mailbox.service.add(&mailbox.ticks, 2 * number, Interest::IN | Interest::ET)?;
         mailbox.service.add(
             &mailbox.descriptors,
@@ -142,7 +142,7 @@ impl Mailbox {
         if let Some(inbox) = lock(&self.mail).as_mut() {
             inbox.push(mail);
             self.attention.fetch_or(attention::MAIL, Release);
-            self.mail_bell.ring();
+            self.mail_fd.ring();
         }
     }
 
@@ -160,7 +160,7 @@ impl Mailbox {
     }
 
     pub(crate) fn collect(&self) -> Vec<Mail> {
-        self.mail_bell.silence();
+        self.mail_fd.silence();
         lock(&self.mail).as_mut().map(std::mem::take).unwrap_or_default()
     }
 

@@ -71,6 +71,8 @@ pub(super) enum Purpose {
     Accept,
     /// A wait for a word.
     Waiting,
+    /// A wait for a completion queue's next entry.
+    Dequeue,
     /// A wait for the endpoint to end, in whatever way.
     Ending,
     /// A wait for a close, which fails unless everything was delivered.
@@ -139,6 +141,8 @@ pub(super) struct Extra {
     pub(super) waker: Option<Waker>,
     pub(super) has_callback: bool,
     pub(super) listeners: Listeners,
+    /// Where a connect goes.
+    pub(super) address: Option<Box<str>>,
     /// The worker's flush that this flush is a part of, and the parts of a worker's flush.
     pub(super) whole: Option<OperationId>,
     pub(super) flushes: Vec<OperationId>,

@@ -228,6 +228,7 @@ impl Engine {
             | Purpose::Connect
             | Purpose::Accept
             | Purpose::Waiting
+            | Purpose::Dequeue
             | Purpose::Ending => self.cancel(id, Error::new(ErrorKind::Cancelled, "")),
             Purpose::Call => self.give_up_reply(id, &Error::new(ErrorKind::Cancelled, "")),
             _ => {}
@@ -296,7 +297,8 @@ impl Engine {
             let text = format!(
                 "{what} passed its deadline while it waited for {awaited} (allow more time, or check what the peer is doing)"
             );
-            let address = self.peers.live(peer).map(|peer| peer.info.address);
+            let blamed = self.first_awaited(operation).peer;
+            let address = self.peers.live(blamed).map(|peer| peer.info.address);
             self.cancel(id, Error::new(ErrorKind::TimedOut, text).with_peer(address));
             let (Some(operation), Some(live)) =
                 (self.operations.pending(id), self.peers.live(peer))

@@ -30,6 +30,7 @@ pub(super) struct Waiters {
     /// The threads in [long waits](Engine::begin_long_wait) that need no waking to look at the engine
     /// again: all but the followers that take no naps. While there are followers, there is such a thread.
     watchful: usize,
+    has_napper: bool,
     /// Makes the user's own event loop wake.
     event_loop: Option<Arc<EventFd>>,
     /// The task that runs handlers and callbacks, while it sleeps.
@@ -59,6 +60,7 @@ impl Waiters {
     fn remove_follower(&mut self, place: Place) -> Option<Thread> {
         let follower = self.followers.remove(&place)?;
         self.watchful += usize::from(!follower.naps);
+        self.has_napper &= !follower.naps;
         Some(follower.thread)
     }
 }
@@ -97,7 +99,7 @@ impl Engine {
             replace(&mut waiters.news_told, self.operations.news) != self.operations.news;
         if has_news {
             waiters.wake_followers_of(OperationId::NONE);
-            waiters.event_loop.take().inspect(|bell| bell.ring());
+            waiters.event_loop.take().inspect(|event_fd| event_fd.ring());
         }
         match &mut waiters.leader {
             Some(woken @ false) if has_news || !is_armed => {
@@ -118,7 +120,7 @@ impl Engine {
             || waiters.driver.is_some();
     }
 
-    /// A thread must call this before it first lies down in a wait, unless no other can be waiting.
+    /// A thread must call this before it first sleeps in a wait, unless no other can be waiting.
     pub(crate) fn begin_long_wait(&mut self) {
         self.waiters.watchful += 1;
     }
@@ -136,7 +138,7 @@ impl Engine {
     /// Prepares the calling thread to sleep outside, until `awaited` ends or, if that is
     /// [`OperationId::NONE`], until any news. With a `nap` it leaves the engine to a thread that is
     /// polling. `None` if there is work to do first.
-    pub(crate) fn lie_down(
+    pub(crate) fn begin_sleep(
         &mut self,
         awaited: OperationId,
         nap: Option<Duration>,
@@ -156,7 +158,7 @@ impl Engine {
         if let Some(operation) = self.operations.pending(awaited) {
             operation.extra().listeners.has_follower = true;
         }
-        let nap = nap.filter(|_| waiters.watchful == 1);
+        let nap = nap.filter(|_| !replace(&mut waiters.has_napper, true));
         waiters.watchful -= usize::from(nap.is_none());
         waiters.serial += 1;
         let place = (awaited, waiters.serial);
@@ -167,7 +169,7 @@ impl Engine {
     }
 
     /// True if the thread woke to traffic, and not to a timer or a heartbeat.
-    pub(crate) fn get_up(&mut self, sleep: Sleep) -> bool {
+    pub(crate) fn end_sleep(&mut self, sleep: Sleep) -> bool {
         match sleep {
             Sleep::Follower(place, _) => _ = self.waiters.remove_follower(place),
             Sleep::Leader(mailbox) => {
@@ -216,16 +218,16 @@ impl Engine {
         replace(&mut self.waiters.news_seen, self.operations.news) != self.operations.news
     }
 
-    /// Has `bell` rung at the next news. False if there is some that the user has not seen.
-    pub(crate) fn arm_event_loop(&mut self, bell: &Arc<EventFd>) -> bool {
+    /// Has `event_fd` rung at the next news. False if there is some that the user has not seen.
+    pub(crate) fn arm_event_loop(&mut self, event_fd: &Arc<EventFd>) -> bool {
         if !self.hand_over() || self.waiters.news_seen != self.operations.news {
             // Whatever stood in the way, the next call must not overlook it.
             self.mailbox.attention.fetch_or(attention::DESCRIPTORS, Relaxed);
             return false;
         }
         self.alert_others();
-        bell.silence();
-        self.waiters.event_loop = Some(bell.clone());
+        event_fd.silence();
+        self.waiters.event_loop = Some(event_fd.clone());
         self.operations.aftermath = true;
         true
     }

@@ -34,8 +34,8 @@ impl Engine {
 
     /// What an operation is, with its peer, and what it waits for.
     pub(super) fn explain(&self, id: OperationId, operation: &Operation) -> (String, &'static str) {
-        let peer =
-            self.peers.slab.get(operation.peer.index()).filter(|peer| peer.id == operation.peer);
+        let source = self.first_awaited(operation).peer;
+        let peer = self.peers.slab.get(source.index()).filter(|peer| peer.id == source);
         let who = peer.map_or("any endpoint".into(), |peer| peer.info.to_string());
         let (Operation { label, value: len, .. }, extra) = (operation, operation.extras());
         let sending = match extra {
@@ -77,11 +77,13 @@ impl Engine {
                 format!("a receive of {len} bytes with tag {} from {who}", label.tag),
                 "its bytes to come",
             ),
-            Purpose::Connect => {
-                ("a connect".into(), "its handshake, or for the listener to accept")
-            }
+            Purpose::Connect => (
+                format!("a connect to {}", extra.address.as_deref().unwrap_or_default()),
+                "its handshake, or for the listener to accept",
+            ),
             Purpose::Accept => ("an accept".into(), "a caller"),
             Purpose::Waiting => (format!("a wait_until on {who}"), "its word to change"),
+            Purpose::Dequeue => ("a wait on a completion queue".into(), "one of its requests"),
             Purpose::Ending => (format!("a watch on {who}"), "the endpoint to end"),
             Purpose::Closing => (format!("a close of {who}"), "the peer to take all that was sent"),
         }

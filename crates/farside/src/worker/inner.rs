@@ -20,7 +20,7 @@ use crate::sys::EventFd;
 use crate::sys::deadline::Deadline;
 
 /// How long a worker that is dropped waits for a silent peer to which it has sent nothing.
-const FAREWELL: Duration = Duration::from_secs(2);
+const CLOSE_GRACE: Duration = Duration::from_secs(2);
 
 pub type Handle<M> = <M as Sharing>::Ptr<WorkerInner<M>>;
 
@@ -31,7 +31,7 @@ pub struct WorkerInner<M: Mode> {
     /// How many of the handles are a `Worker`.
     pub(super) workers: AtomicUsize,
     /// For the user's event loop.
-    pub(super) bell: OnceLock<Arc<EventFd>>,
+    pub(super) event_fd: OnceLock<Arc<EventFd>>,
     pub(super) crowding: Crowding,
     #[cfg(feature = "tokio")]
     pub(super) driver: OnceLock<super::tokio::Driver>,
@@ -52,7 +52,7 @@ impl<M: Mode> WorkerInner<M> {
             core: context.engine(!M::IS_SHARED)?,
             user_code: UserCode::default().into(),
             workers: AtomicUsize::new(1),
-            bell: OnceLock::new(),
+            event_fd: OnceLock::new(),
             crowding: Crowding::default(),
             #[cfg(feature = "tokio")]
             driver: OnceLock::new(),
@@ -80,10 +80,10 @@ impl<M: Mode> WorkerInner<M> {
     }
 
     /// Closes every endpoint, for as long as that gets anywhere.
-    fn say_farewell(&self) -> Result<()> {
+    fn close_endpoints(&self) -> Result<()> {
         // Heartbeats end an endpoint whose close stands still for the peer timeout.
         let timeout = self.context.config().peer_timeout;
-        let restart = || Deadline::after(timeout.saturating_add(FAREWELL));
+        let restart = || Deadline::after(timeout.saturating_add(CLOSE_GRACE));
         let mut standstill = restart();
         loop {
             let mut engine = self.enter()?;
@@ -95,10 +95,10 @@ impl<M: Mode> WorkerInner<M> {
             }
             let reserve = if engine.has_sent_anything() { Duration::ZERO } else { timeout };
             let Some(pause) = standstill.pause(reserve) else { return Ok(()) };
-            if let Some(sleep) = engine.lie_down(OperationId::NONE, None) {
+            if let Some(sleep) = engine.begin_sleep(OperationId::NONE, None) {
                 drop(engine);
                 sleep.until(Some(pause));
-                if self.enter()?.get_up(sleep) {
+                if self.enter()?.end_sleep(sleep) {
                     standstill = restart();
                 }
             }
@@ -109,9 +109,9 @@ impl<M: Mode> WorkerInner<M> {
 impl<M: Mode> Drop for WorkerInner<M> {
     fn drop(&mut self) {
         // An event loop that waits for this worker should learn that it has gone.
-        self.bell.get().inspect(|bell| bell.ring());
+        self.event_fd.get().inspect(|event_fd| event_fd.ring());
         self.forget_user_code();
-        match self.say_farewell().and_then(|()| self.enter()) {
+        match self.close_endpoints().and_then(|()| self.enter()) {
             Ok(mut engine) => engine.stop(),
             // In a forked child nothing of the parent's may be undone.
             Err(_) => std::mem::forget(self.core.clone()),

@@ -225,7 +225,7 @@ impl<M: Mode> Worker<M> {
     /// A descriptor for an event loop. After [`arm`](Self::arm) has returned true, it becomes
     /// readable when [`progress`](Self::progress) has something to report. Do not read it.
     pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
-        self.0.bell().map(|bell| bell.as_fd())
+        self.0.event_fd().map(|event_fd| event_fd.as_fd())
     }
 
     /// Prepares to sleep on the [`descriptor`](Self::descriptor). On false, do not sleep: call
@@ -236,17 +236,17 @@ impl<M: Mode> Worker<M> {
 }
 
 impl<M: Mode> WorkerInner<M> {
-    fn bell(&self) -> Result<&Arc<EventFd>> {
+    fn event_fd(&self) -> Result<&Arc<EventFd>> {
         self.core.creator().check()?;
-        match self.bell.get() {
-            Some(bell) => Ok(bell),
-            None => EventFd::new().map(|bell| self.bell.get_or_init(|| Arc::new(bell))),
+        match self.event_fd.get() {
+            Some(event_fd) => Ok(event_fd),
+            None => EventFd::new().map(|event_fd| self.event_fd.get_or_init(|| Arc::new(event_fd))),
         }
     }
 
     fn arm(&self) -> Result<bool> {
-        let (bell, mut engine) = (self.bell()?, self.enter()?);
-        Ok(!engine.has_calls() && engine.arm_event_loop(bell))
+        let (event_fd, mut engine) = (self.event_fd()?, self.enter()?);
+        Ok(!engine.has_calls() && engine.arm_event_loop(event_fd))
     }
 }
 

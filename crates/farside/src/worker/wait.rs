@@ -232,15 +232,17 @@ fn sleep<M: Mode, T>(
         if found.is_some() || engine.has_calls() || left == Some(Duration::ZERO) {
             return Ok(found);
         }
-        let Some(sleep) = engine.lie_down(awaited, nap) else { return Ok(None) };
+        let Some(sleep) = engine.begin_sleep(awaited, nap) else { return Ok(None) };
         let polls = worker.core.mailbox.polls();
         drop(engine);
         sleep.until(left);
         engine = worker.enter()?;
-        let is_busy = engine.get_up(sleep);
+        let is_busy = engine.end_sleep(sleep);
         let (others, napped) =
             (worker.core.mailbox.polls().wrapping_sub(polls), nap.unwrap_or_default());
-        if !M::IS_SHARED || !is_polling(others, napped) {
+        // A leader that keeps coming back would otherwise have to wake a follower at the end of each wait.
+        let is_attended = is_polling(others, napped) || others > 0 && engine.has_sleeper();
+        if !M::IS_SHARED || !is_attended {
             if is_busy {
                 *pace = Pace::until(pace.deadline);
             }

@@ -16,6 +16,7 @@ on_every_transport!(
     callbacks_can_start_more_operations,
     a_deadline_ends_a_wait_and_hands_the_buffer_back,
     a_deadline_frees_a_buffer_that_a_stopped_peer_holds,
+    a_timeout_names_the_operation_and_the_peer,
     a_cancelled_send_or_receive_moves_no_message,
     a_dropped_receive_passes_its_message_on,
     a_forgotten_request_keeps_its_buffer,
@@ -141,6 +142,37 @@ fn a_deadline_frees_a_buffer_that_a_stopped_peer_holds(transport: Transport) {
             user.kill();
         },
         |owner| drop(owner.offer_each(8)),
+    );
+}
+
+fn a_timeout_names_the_operation_and_the_peer(transport: Transport) {
+    Test::on(transport).pair(
+        |user| {
+            let (endpoint, [_, served]) = (&user.endpoint, user.unpack_each());
+            let (address, peer) = (user.hear_text(), endpoint.peer_addr());
+            let check = |error: farside::Error, words| {
+                assert_eq!(error.peer(), Some(peer), "{error}");
+                assert_error(Err::<(), _>(error), TimedOut, &[words, &peer.to_string()]);
+            };
+            let receive = endpoint.start_recv(7, vec![0u8]).timeout(MOMENT);
+            check(receive.wait().unwrap_err().error, "receive of tag 7");
+            let send = endpoint.start_send(8, pattern(1, LONG)).timeout(MOMENT);
+            check(send.wait().unwrap_err().error, "with tag 8");
+            let connect = user.worker.start_connect(&address, &[]).timeout(MOMENT);
+            assert_error(connect.wait(), TimedOut, &["a connect", &address]);
+
+            user.stop();
+            served.atomic(0, Atomic::Add(1u32)).unwrap();
+            check(user.worker.start_flush().timeout(MOMENT).wait().unwrap_err(), "a flush");
+            let fetch = served.start_fetch(0, Atomic::Add(1u32)).timeout(MOMENT);
+            check(fetch.wait().unwrap_err(), "an atomic");
+            user.kill();
+        },
+        |owner| {
+            owner.offer_each(8);
+            let _never_accepts = owner.process.listen(&owner.worker);
+            owner.hear();
+        },
     );
 }
 

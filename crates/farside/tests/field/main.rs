@@ -15,6 +15,7 @@ mod limits;
 mod misuse;
 mod peers;
 mod routine;
+mod rpc_soak;
 mod sandbox;
 #[path = "../support/seccomp.rs"]
 mod seccomp;
