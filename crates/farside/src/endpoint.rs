@@ -167,7 +167,11 @@ impl<M: Mode> Endpoint<M> {
     /// endpoint ended can still be received.
     #[inline(always)]
     pub fn recv(&self, tag: impl Into<Tag>, buffer: &mut (impl Sink + ?Sized)) -> Result<Envelope> {
-        message::recv::<M>(&self.0.worker, tag.into(), self.0.id, buffer.span_mut())
+        let (worker, tag, sink) = (&self.0.worker, tag.into(), buffer.span_mut());
+        match self.transport() {
+            Transport::Shm => message::recv_polling::<M>(worker, tag, self.0.id, sink),
+            _ => message::recv::<M>(worker, tag, self.0.id, sink),
+        }
     }
 
     /// Starts a [`recv`](Self::recv). If the request is dropped, its message goes to the next receive.

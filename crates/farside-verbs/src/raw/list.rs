@@ -107,7 +107,7 @@ impl<R: Request, const PIECES: usize> List<R, PIECES> {
     }
 
     /// The next slot, with whatever it held before. Its links must be left alone.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self) -> &mut Slot<R, PIECES> {
         assert!(self.len < self.capacity, "the chain is full");
         self.len += 1;
@@ -125,7 +125,7 @@ impl<R: Request, const PIECES: usize> List<R, PIECES> {
     /// # Safety
     ///
     /// `queue` is alive, `post` is its provider's call, and the rules of [`super`] are kept.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn post<Q>(
         &mut self,
         post: sys::Post<Q, R>,

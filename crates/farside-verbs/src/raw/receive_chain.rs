@@ -16,7 +16,7 @@ impl ReceiveChain {
     /// # Panics
     ///
     /// If the chain [is full](Self::is_full).
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, id: u64, target: Piece) {
         let slot = self.0.push();
         slot.pieces[0] = target.entry();

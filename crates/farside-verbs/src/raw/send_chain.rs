@@ -34,7 +34,7 @@ impl SendChain {
     }
 
     /// Adds a message that carries an immediate.
-    #[inline]
+    #[inline(always)]
     pub fn send_with_immediate(
         &mut self,
         id: u64,
@@ -46,7 +46,7 @@ impl SendChain {
     }
 
     /// Adds a write.
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, id: u64, source: Piece, target: RemoteAddress, flags: SendFlags) {
         self.push(sys::IBV_WR_RDMA_WRITE, id, source, flags).wr.rdma = rdma(target);
     }
@@ -171,7 +171,7 @@ impl SendChain {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(
         &mut self,
         opcode: u32,

@@ -108,7 +108,7 @@ impl Drop for Entered<'_> {
     fn drop(&mut self) {
         // SAFETY: this is the field's last use.
         let guard = unsafe { ManuallyDrop::take(&mut self.0) };
-        if guard.operations.aftermath | guard.peers.io.was_disarmed {
+        if guard.operations.has_deferred | guard.peers.io.was_disarmed {
             leave_with_care(guard);
         }
     }

@@ -54,7 +54,7 @@ impl Engine {
         self.peers.io.wake_at(self.heartbeat.quicken(ping_period(peer_timeout)));
         // A new doorbell is not armed yet, and an engine that never was has no ticks.
         self.peers.io.disarm();
-        self.operations.aftermath = true;
+        self.operations.has_deferred = true;
         contain_panic(|| tracing::debug!(peer = %info, ?protocol, "connected"));
         Ok(info)
     }

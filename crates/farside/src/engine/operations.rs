@@ -234,7 +234,7 @@ pub(super) struct Operations {
     /// Counts all that a waiter could be waiting for.
     pub(super) news: u64,
     /// Whether leaving the engine takes more than unlocking it.
-    pub(super) aftermath: bool,
+    pub(super) has_deferred: bool,
 }
 
 impl Operations {
@@ -412,7 +412,7 @@ impl Operations {
         self.news += 1;
         if operation.has_extra {
             self.ended.push(id);
-            self.aftermath = true;
+            self.has_deferred = true;
         }
     }
 

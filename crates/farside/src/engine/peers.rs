@@ -81,7 +81,7 @@ impl Peers {
     /// Has the rings polled whose writers have asked for that.
     #[cold]
     pub(super) fn answer_doorbell(&mut self, indices: &mut Vec<usize>) {
-        self.io.take_knocks(self.slab.capacity(), indices);
+        self.io.take_notifications(self.slab.capacity(), indices);
         for index in indices.drain(..) {
             self.slab.get(index).map(|peer| peer.id).into_iter().for_each(|id| self.heat(id));
         }

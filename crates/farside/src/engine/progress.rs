@@ -16,7 +16,7 @@ impl Engine {
         self.peers.io.disarm();
         // A peer that could go on has had its turn in this round.
         let has_had_turns = self.take_turns();
-        if self.peers.io.has_knocks() {
+        if self.peers.io.has_notifications() {
             self.peers.answer_doorbell(&mut self.scratch.indices);
         }
         if self.peers.io.fabric.is_open() {

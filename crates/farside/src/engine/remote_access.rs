@@ -24,8 +24,22 @@ impl Engine {
         data: Span<'_>,
         offset: usize,
     ) -> Option<Result<()>> {
-        (key.holds() && self.peers[key.peer].put_at_once(key, data, offset))
-            .then(|| self.submit(key.peer))
+        let (is_gathering, peer) = (self.peers.io.gathering > 0, &mut self.peers[key.peer]);
+        match key.holds() {
+            true if !is_gathering && peer.write_now(key, data, offset) => Some(Ok(())),
+            true => self.put_and_submit(key, data, offset),
+            false => None,
+        }
+    }
+
+    #[inline(never)]
+    fn put_and_submit(
+        &mut self,
+        key: &UnpackedKey,
+        data: Span<'_>,
+        offset: usize,
+    ) -> Option<Result<()>> {
+        self.peers[key.peer].put_at_once(key, data, offset).then(|| self.submit(key.peer))
     }
 
     #[inline]

@@ -85,7 +85,7 @@ impl Engine {
 
     pub(super) fn leave_for_later(&mut self, leftover: Extra) {
         self.waiters.leftovers.push(leftover);
-        self.operations.aftermath = true;
+        self.operations.has_deferred = true;
     }
 
     /// An operation that is done already, so that a callback can run in its turn like any other.

@@ -114,7 +114,7 @@ impl Engine {
             .followers
             .last_key_value()
             .is_some_and(|((awaited, _), _)| *awaited == OperationId::NONE);
-        self.operations.aftermath = awaits_news
+        self.operations.has_deferred = awaits_news
             || waiters.leader.is_some()
             || waiters.event_loop.is_some()
             || waiters.driver.is_some();
@@ -149,7 +149,7 @@ impl Engine {
         }
         // News so far is for the others.
         self.alert_others();
-        self.operations.aftermath = true;
+        self.operations.has_deferred = true;
         let waiters = &mut self.waiters;
         if leads {
             waiters.leader = Some(false);
@@ -228,7 +228,7 @@ impl Engine {
         self.alert_others();
         event_fd.silence();
         self.waiters.event_loop = Some(event_fd.clone());
-        self.operations.aftermath = true;
+        self.operations.has_deferred = true;
         true
     }
 
@@ -239,7 +239,7 @@ impl Engine {
             return false;
         }
         std::mem::swap(&mut self.waiters.driver, waker);
-        self.operations.aftermath = true;
+        self.operations.has_deferred = true;
         true
     }
 

@@ -37,7 +37,7 @@ fn a_flush_waits_although_an_earlier_one_was_cancelled_in_the_queue() {
 }
 
 #[test]
-fn a_knock_without_a_door_on_an_empty_ring_hides_no_later_frame() {
+fn a_notification_without_a_doorbell_on_an_empty_ring_hides_no_later_frame() {
     let (link, mut writer) = ShmLink::pair();
     let reader = Node::new(Link::Shm(link), 0);
     settle(&[&reader]);

@@ -125,6 +125,16 @@ impl<'a, const WRITE: bool> Span<'a, WRITE> {
         Some(value)
     }
 
+    /// The eight bytes at `offset`, aligned or not, or 0 if the span ends before.
+    #[inline(always)]
+    pub(crate) fn load(self, offset: usize) -> u64 {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the bytes are within the span.
+        return self.get(offset, 8).map_or(0, |word| unsafe { load(word.start.as_ptr()) });
+        #[cfg(not(target_arch = "x86_64"))]
+        return self.skip(offset).read().unwrap_or(0);
+    }
+
     #[inline]
     pub(crate) fn append_to(self, bytes: &mut Vec<u8>) {
         bytes.reserve(self.len);

@@ -113,30 +113,31 @@ impl<M: Mode, B: Send + Unpin + 'static> Finish<M> for Received<B> {
     }
 }
 
+/// As [`recv`], but it first looks for a very short message in the peer's ring.
 #[inline(always)]
+pub(crate) fn recv_polling<M: Mode>(
+    worker: &Handle<M>,
+    tag: Tag,
+    source: PeerId,
+    sink: SpanMut<'_>,
+) -> Result<Envelope> {
+    if let Some(mut engine) = worker.step_in()
+        && let Some(completion) =
+            engine.receive_short(&tag.pattern(USER_SPACE, source), sink, || worker.quick_looks())
+    {
+        return Ok(Envelope::of(completion));
+    }
+    recv::<M>(worker, tag, source, sink)
+}
+
+#[inline(never)]
 pub(crate) fn recv<M: Mode>(
     worker: &Handle<M>,
     tag: Tag,
     source: PeerId,
     sink: SpanMut<'_>,
 ) -> Result<Envelope> {
-    let pattern = tag.pattern(USER_SPACE, source);
-    if pattern.label.source != PeerId::NONE.0
-        && let Some(mut engine) = worker.step_in()
-        && let Some(completion) = engine.receive_short(&pattern, sink, || worker.quick_looks())
-    {
-        return Ok(Envelope::of(completion));
-    }
-    recv_any::<M>(worker, pattern, tag.takes, sink)
-}
-
-#[inline(never)]
-fn recv_any<M: Mode>(
-    worker: &Handle<M>,
-    pattern: Pattern,
-    takes: Takes,
-    sink: SpanMut<'_>,
-) -> Result<Envelope> {
+    let (pattern, takes) = (tag.pattern(USER_SPACE, source), tag.takes);
     if pattern.label.source != PeerId::NONE.0
         && let Some(completion) = worker.enter()?.receive_directly(&pattern, sink)
     {

@@ -1,6 +1,6 @@
 //! Credit: how a receiver keeps the messages that nobody has asked for yet under its cap.
 //!
-//! A worker lends windows out of one [`Budget`]. A sender spends its window on whole messages, and
+//! A worker gives windows out of one [`Budget`]. A sender spends its window on whole messages, and
 //! gets it back as they are received. A window starts empty and grows when its sender asks, so idle
 //! endpoints hold next to nothing. A sender that is told no only announces its messages. A few
 //! announcements are free and the others cost credit, and without that it holds its messages back.
@@ -25,7 +25,7 @@ pub(crate) fn offer_cost(header_len: usize) -> usize {
     cost(header_len + 64)
 }
 
-/// The part of a worker's cap that is not lent out.
+/// The part of a worker's cap that is in no window.
 #[derive(Debug)]
 pub(crate) struct Budget {
     free: usize,

@@ -25,7 +25,7 @@ pub(crate) enum Content {
     /// Only the immediate data.
     Nothing,
     /// Nothing, and the receive that it uses need not be posted again.
-    Surrender,
+    Returned,
 }
 
 /// Both directions of one queue pair.
@@ -87,7 +87,7 @@ impl ReceiveCredit {
     #[inline(always)]
     pub(crate) fn arrive(&mut self, immediate: u32) -> Result<(Content, u32)> {
         use Content::*;
-        let content = [Piece, Report, Nothing, Surrender][(immediate >> (2 * BITS) & 3) as usize];
+        let content = [Piece, Report, Nothing, Returned][(immediate >> (2 * BITS) & 3) as usize];
         self.credit += immediate & COUNT;
         if self.told == 0 || self.credit > MOST_WINDOW {
             return Err(violation("a send beyond its credit"));

@@ -108,12 +108,12 @@ impl Io {
     }
 
     #[inline(always)]
-    pub(crate) fn has_knocks(&self) -> bool {
-        self.doorbell.as_ref().is_some_and(|doorbell| doorbell::has_knocks(&doorbell.page))
+    pub(crate) fn has_notifications(&self) -> bool {
+        self.doorbell.as_ref().is_some_and(|doorbell| doorbell::has_notifications(&doorbell.page))
     }
 
     /// Adds the indices, below `count`, of the links whose peers may have asked for a look.
-    pub(crate) fn take_knocks(&self, count: usize, indices: &mut Vec<usize>) {
+    pub(crate) fn take_notifications(&self, count: usize, indices: &mut Vec<usize>) {
         if let Some(doorbell) = &self.doorbell {
             doorbell::answer(&doorbell.page, |first| {
                 indices.extend((first..count).step_by(doorbell::BITS))

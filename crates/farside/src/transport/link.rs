@@ -20,6 +20,8 @@ use crate::route::Adapter;
 use crate::sys::{Fd, Interest};
 
 /// An enum, since a trait object would keep the shortest operations from being inlined.
+// A plain tag is quicker to test than one that hides in a field.
+#[repr(u8)]
 pub(crate) enum Link {
     Shm(ShmLink),
     Tcp(TcpLink),
@@ -221,6 +223,12 @@ pub(crate) trait Driver {
         false
     }
 
+    /// Takes and submits a short put, if that needs no further care.
+    #[inline(always)]
+    fn write_now(&mut self, place: Place<'_>, data: Span<'_>) -> bool {
+        false
+    }
+
     fn start_slice(&mut self, io: &mut Io, slice: Slice<'_>) -> Taken {
         Taken::Unable
     }
@@ -320,6 +328,11 @@ impl Link {
     }
 
     #[inline(always)]
+    pub(crate) fn write_now(&mut self, place: Place<'_>, data: Span<'_>) -> bool {
+        drive!(self, link => link.write_now(place, data))
+    }
+
+    #[inline(always)]
     pub(crate) fn submit(&mut self, io: &mut Io) -> Result<Submitted> {
         drive!(self, link => link.submit(io))
     }
@@ -405,8 +418,7 @@ impl<'a> Piece<'a> {
             return Some(Self::more(bytes));
         }
         let head = bytes.get(0, HEADER)?;
-        let word = |index: usize| head.skip(8 * index).read().unwrap_or_default();
-        let header = Header::from_words([word(0), word(1), word(2), word(3)]);
+        let header = Header::from_words(std::array::from_fn(|index| head.load(8 * index)));
         Some(Self { header, bytes: bytes.skip(HEADER) })
     }
 }

@@ -9,6 +9,7 @@ mod lab;
 mod log;
 mod pages;
 mod pair;
+mod receives;
 mod stand_in;
 mod striping;
 mod workout;

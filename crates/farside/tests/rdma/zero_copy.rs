@@ -2,7 +2,7 @@
 
 use std::alloc::{GlobalAlloc, Layout, System};
 
-use farside::{Access, Allocator, Foreign, Op, Owned, Signal, Sink};
+use farside::{Access, Allocator, Foreign, List, Op, Owned, Signal, Sink};
 
 use crate::control::{self, total};
 use crate::log::Warnings;
@@ -113,6 +113,23 @@ fn stand_in_long_transfers_of_every_kind_of_buffer_are_not_copied() {
         // No registration outlives its memory.
         eventually(|| total("registered_bytes") < 2 * MIB as u64);
     }
+}
+
+#[test]
+#[ignore = "needs tools/stand-in"]
+fn stand_in_long_lists_are_not_copied_however_they_are_cut() {
+    if rerun_with("") {
+        return;
+    }
+    let ((client, server), data) = (warm_pair("roce0"), pattern(LEN, 1));
+    let (sources, mut sinks) = (Vec::from_iter(data.chunks(5 * MIB + 3)), vec![0u8; LEN]);
+    let list = List(Vec::from_iter(sinks.chunks(3 * MIB - 1).map(<[u8]>::to_vec)));
+    assert_uncopied(|| {
+        let receive = server.peer.start_recv_vectored(1, list);
+        client.peer.send_vectored(1, &sources).unwrap();
+        sinks = receive.wait().unwrap().buffer.0.concat();
+    });
+    assert!(sinks == data);
 }
 
 #[test]

@@ -80,6 +80,21 @@ impl Peer {
         is_taken
     }
 
+    /// Gives a short put to an adapter, if that needs no further care.
+    #[inline(always)]
+    pub(in crate::engine) fn write_now(
+        &mut self,
+        key: &UnpackedKey,
+        data: Span<'_>,
+        offset: usize,
+    ) -> bool {
+        let is_taken = self.is_clear && self.link.write_now(key.place(offset), data);
+        if is_taken {
+            self.count_put(data.len());
+        }
+        is_taken
+    }
+
     #[inline(always)]
     fn count_put(&mut self, len: usize) {
         self.counters.puts += 1;

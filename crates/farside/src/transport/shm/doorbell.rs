@@ -6,20 +6,20 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::ring::Words;
 
-/// A bit for each word of `KNOCKS` that has a bit set.
+/// A bit for each word of `NOTIFIED` that has a bit set.
 const SUMMARY: usize = 0;
 /// Set while nobody watches the summary.
 const ASLEEP: usize = 128;
-const KNOCKS: usize = 256;
+const NOTIFIED: usize = 256;
 
 /// Peers whose numbers differ by a multiple of this share a bit.
 pub(crate) const BITS: usize = 64 * 64;
-pub(crate) const LEN: usize = KNOCKS + BITS / 8;
+pub(crate) const LEN: usize = NOTIFIED + BITS / 8;
 
-/// Knocks for a ring. True if the owner sleeps, and must be woken through its socket.
-pub(crate) fn knock(doorbell: &impl Words, number: usize) -> bool {
+/// Notifies the owner of a ring. True if the owner sleeps, and must be woken through its socket.
+pub(crate) fn notify(doorbell: &impl Words, number: usize) -> bool {
     let (word, bit) = (number % BITS / 64, number % 64);
-    doorbell.fetch_or(KNOCKS + 8 * word, 1 << bit, Release);
+    doorbell.fetch_or(NOTIFIED + 8 * word, 1 << bit, Release);
     doorbell.fetch_or(SUMMARY, 1 << word, Release);
     // Pairs with the fence in `fall_asleep`: one of us sees the other's store.
     doorbell.fence();
@@ -27,22 +27,23 @@ pub(crate) fn knock(doorbell: &impl Words, number: usize) -> bool {
 }
 
 #[inline(always)]
-pub(crate) fn has_knocks(doorbell: &impl Words) -> bool {
+pub(crate) fn has_notifications(doorbell: &impl Words) -> bool {
     doorbell.load(SUMMARY, Relaxed) != 0
 }
 
-/// Calls `each` with every number that was knocked for.
+/// Calls `each` with every number that was notified.
 pub(crate) fn answer(doorbell: &impl Words, mut each: impl FnMut(usize)) {
     for word in set_bits(doorbell.swap(SUMMARY, 0, Acquire)) {
-        set_bits(doorbell.swap(KNOCKS + 8 * word, 0, AcqRel)).for_each(|bit| each(word * 64 + bit));
+        set_bits(doorbell.swap(NOTIFIED + 8 * word, 0, AcqRel))
+            .for_each(|bit| each(word * 64 + bit));
     }
 }
 
-/// Asks to be woken by the next knock. False if there is one already.
+/// Asks to be woken by the next notification. False if there is one already.
 pub(crate) fn fall_asleep(doorbell: &impl Words) -> bool {
     doorbell.store(ASLEEP, 1, Relaxed);
     doorbell.fence();
-    !has_knocks(doorbell)
+    !has_notifications(doorbell)
 }
 
 pub(crate) fn wake_up(doorbell: &impl Words) {

@@ -104,7 +104,7 @@ pub(crate) struct ShmLink {
     writer: Writer<CELLS, BULK>,
     reader: Reader<CELLS, BULK>,
     socket: Socket,
-    /// The peer's doorbell and our number at it. Until it comes, every knock goes through the socket.
+    /// The peer's doorbell and our number at it. Until it comes, every notification goes through the socket.
     doorbell: Option<(Window<{ doorbell::LEN }>, usize)>,
     /// Memfds that came ahead of their answers. `None` stands for one that there was no room for.
     descriptors: VecDeque<Option<Fd>>,
@@ -160,12 +160,12 @@ impl ShmLink {
         }
     }
 
-    /// Knocks if the reader is seen not to poll. It may have stopped too lately to be seen, so
+    /// Notifies the reader if it is seen not to poll. It may have stopped too lately to be seen, so
     /// [`Driver::confirm`] must follow some time. A fence here would make every send wait for its line.
     #[inline(always)]
     fn alert(&self) {
-        if self.writer.owes_knock(&self.outbound) {
-            self.knock();
+        if self.writer.owes_notification(&self.outbound) {
+            self.notify();
         }
     }
 
@@ -183,11 +183,11 @@ impl ShmLink {
     }
 
     #[cold]
-    fn knock(&self) {
+    fn notify(&self) {
         if self
             .doorbell
             .as_ref()
-            .is_none_or(|(doorbell, number)| doorbell::knock(doorbell, *number))
+            .is_none_or(|(doorbell, number)| doorbell::notify(doorbell, *number))
         {
             // A socket that is full wakes the peer as well.
             _ = self.socket.send(&[WAKE], None);
@@ -206,9 +206,9 @@ impl ShmLink {
     }
 
     /// Reads what the socket holds. True if the ring must be polled, even if it is empty: a writer
-    /// that has knocked takes that for granted.
+    /// that has notified takes that for granted.
     pub(crate) fn read_socket(&mut self) -> Result<bool> {
-        let (mut packet, mut has_knocked) = ([0; 3], false);
+        let (mut packet, mut was_notified) = ([0; 3], false);
         for _ in 0..1024 {
             match self.socket.receive(&mut packet) {
                 Err(Errno::AGAIN | Errno::INTR) => break,
@@ -219,19 +219,19 @@ impl ShmLink {
                     self.doorbell = page.map(|page| (Window::new(page), number));
                 }
                 Ok((_, fd)) if packet[0] == REGION => self.descriptors.push_back(fd),
-                Ok(_) => has_knocked |= packet[0] == WAKE,
+                Ok(_) => was_notified |= packet[0] == WAKE,
             }
             if self.descriptors.len() > MOST_UNPACKS {
                 return Err(violation("descriptors that nobody asked for"));
             }
         }
-        Ok(has_knocked || self.has_piece())
+        Ok(was_notified || self.has_piece())
     }
 
     /// Called at each heartbeat. A ring that has gone idle gives its bulk pages back.
     fn tidy(&mut self) {
         if self.reader.publish(&self.inbound) {
-            self.knock();
+            self.notify();
         }
         let written = self.writer.bulk_written();
         let [before, discarded] = self.bulk_marks;
@@ -345,7 +345,7 @@ impl Driver for ShmLink {
     #[inline(always)]
     fn consume(&mut self, len: usize, _: bool) {
         if self.reader.consume(&self.inbound, len) {
-            self.knock();
+            self.notify();
         }
     }
 

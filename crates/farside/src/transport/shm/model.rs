@@ -74,8 +74,8 @@ impl Porch {
         Self { doorbell, is_woken: AtomicBool::new(false) }
     }
 
-    fn knock(&self, number: usize) {
-        if self.doorbell.as_ref().is_none_or(|doorbell| doorbell::knock(doorbell, number)) {
+    fn notify(&self, number: usize) {
+        if self.doorbell.as_ref().is_none_or(|doorbell| doorbell::notify(doorbell, number)) {
             self.is_woken.swap(true, Ordering::Release);
         }
     }
@@ -84,7 +84,7 @@ impl Porch {
         self.is_woken.swap(false, Ordering::Acquire)
     }
 
-    /// The numbers that were knocked for, or `None` once the worker sleeps.
+    /// The numbers that were notified, or `None` once the worker sleeps.
     fn sleep(&self) -> Option<Vec<usize>> {
         let (doorbell, mut numbers) = (self.doorbell.as_ref()?, Vec::new());
         (!doorbell::fall_asleep(doorbell)).then_some(())?;
@@ -123,8 +123,8 @@ impl Sender {
             }
         }
         ring.fence();
-        if self.writer.owes_knock(ring) {
-            link.of_reader.knock(0);
+        if self.writer.owes_notification(ring) {
+            link.of_reader.notify(0);
         }
     }
 }
@@ -149,7 +149,7 @@ impl Receiver {
                 assert_eq!(cell.len, link.lens[self.received]);
                 self.received += 1;
                 if self.reader.consume(ring, cell.len) {
-                    link.of_writer.knock(0);
+                    link.of_writer.notify(0);
                 }
             }
             if self.reader.stop_polling(ring) && link.of_reader.sleep().is_none() {
@@ -216,31 +216,31 @@ fn the_model_notices_a_ring_without_fences() {
     deliver(&[8], false, false);
 }
 
-fn knock_together(numbers: [usize; 2], has_fences: bool) {
+fn notify_together(numbers: [usize; 2], has_fences: bool) {
     check(move || {
-        let porch = Rc::new(Porch::new(Some(Page::new(has_fences))));
-        let knockers = numbers.map(|number| {
-            let porch = porch.clone();
-            thread::spawn(move || porch.knock(number))
+        let doorbell = Rc::new(Porch::new(Some(Page::new(has_fences))));
+        let notifiers = numbers.map(|number| {
+            let doorbell = doorbell.clone();
+            thread::spawn(move || doorbell.notify(number))
         });
-        let mut answered: Vec<_> = std::iter::from_fn(|| porch.sleep()).flatten().collect();
-        knockers.into_iter().for_each(|knocker| knocker.join().unwrap());
-        if porch.is_woken.load(Relaxed) {
-            answered.extend(std::iter::from_fn(|| porch.sleep()).flatten());
+        let mut answered: Vec<_> = std::iter::from_fn(|| doorbell.sleep()).flatten().collect();
+        notifiers.into_iter().for_each(|notifier| notifier.join().unwrap());
+        if doorbell.is_woken.load(Relaxed) {
+            answered.extend(std::iter::from_fn(|| doorbell.sleep()).flatten());
         }
         answered.sort();
-        assert!(answered == numbers, "a knock was lost");
+        assert!(answered == numbers, "a notification was lost");
     });
 }
 
 #[test]
-fn every_knock_is_answered_once() {
-    knock_together([3, 5], true);
-    knock_together([3, 70], true);
+fn every_notification_is_answered_once() {
+    notify_together([3, 5], true);
+    notify_together([3, 70], true);
 }
 
 #[test]
-#[should_panic = "a knock was lost"]
+#[should_panic = "a notification was lost"]
 fn the_model_notices_a_door_without_fences() {
-    knock_together([3, 5], false);
+    notify_together([3, 5], false);
 }

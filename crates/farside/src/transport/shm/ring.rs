@@ -27,7 +27,7 @@ pub(super) const INLINE: usize = CELL - CELL_BYTES;
 // Words with different writers lie two lines apart, because lines are fetched in pairs.
 /// The reader's position in cells, then in bulk bytes, as two halves of a word.
 const CONSUMED: usize = 0;
-/// Clear while the reader is not polling, and wants a knock. A new ring starts so.
+/// Clear while the reader is not polling, and wants a notification. A new ring starts so.
 const POLLED: usize = 128;
 /// Set while the writer sleeps until there is room.
 const STARVED: usize = 256;
@@ -122,14 +122,14 @@ impl<const CELLS: usize, const BULK: usize> Writer<CELLS, BULK> {
         self.reaches(end)
     }
 
-    /// Whether the reader must be knocked for; true once each time that it stops polling. A no is
+    /// Whether the reader must be notified; true once each time that it stops polling. A no is
     /// final only if a fence lies between the last push and this call.
     #[inline(always)]
-    pub(crate) fn owes_knock(&self, ring: &impl Words) -> bool {
+    pub(crate) fn owes_notification(&self, ring: &impl Words) -> bool {
         ring.load(POLLED, Relaxed) == 0 && ring.swap(POLLED, 1, Relaxed) == 0
     }
 
-    /// Asks for a knock once there is room for the piece that was refused. False if there is already.
+    /// Asks for a notification once there is room for the piece that was refused. False if there is already.
     pub(crate) fn await_room(&mut self, ring: &impl Words) -> bool {
         ring.store(STARVED, 1, Relaxed);
         // Pairs with the fence in `Reader::publish`: one of us sees the other's store.
@@ -217,7 +217,7 @@ impl<const CELLS: usize, const BULK: usize> Reader<CELLS, BULK> {
         Cell { header, offset: Shape::<CELLS, BULK>::place(self.next, len).0, len }
     }
 
-    /// Passes the piece of `len` bytes that `peek` gave. True if the writer must be knocked for.
+    /// Passes the piece of `len` bytes that `peek` gave. True if the writer must be notified.
     #[inline(always)]
     pub(crate) fn consume(&mut self, ring: &impl Words, len: usize) -> bool {
         (_, self.next) = Shape::<CELLS, BULK>::place(self.next, len);
@@ -226,7 +226,7 @@ impl<const CELLS: usize, const BULK: usize> Reader<CELLS, BULK> {
         due && self.publish(ring)
     }
 
-    /// Tells the writer how far we are. True if it must be knocked for.
+    /// Tells the writer how far we are. True if it must be notified.
     pub(crate) fn publish(&mut self, ring: &impl Words) -> bool {
         self.published = self.next;
         ring.store(CONSUMED, u64::from(self.next.cells) | u64::from(self.next.bulk) << 32, Release);
@@ -234,15 +234,15 @@ impl<const CELLS: usize, const BULK: usize> Reader<CELLS, BULK> {
         ring.load(STARVED, Relaxed) != 0 && ring.swap(STARVED, 0, Relaxed) != 0
     }
 
-    /// Spares the writer its knocks.
+    /// Spares the writer its notifications.
     pub(crate) fn start_polling(&self, ring: &impl Words) {
         ring.store(POLLED, 1, Relaxed);
     }
 
-    /// Asks for a knock with the next piece. False if one is there already.
+    /// Asks for a notification with the next piece. False if one is there already.
     pub(crate) fn stop_polling(&self, ring: &impl Words) -> bool {
         ring.store(POLLED, 0, Relaxed);
-        // Pairs with the writer's fence before `owes_knock`: one of us sees the other's store.
+        // Pairs with the writer's fence before `owes_notification`: one of us sees the other's store.
         ring.fence();
         !self.has_piece(ring)
     }

@@ -31,16 +31,25 @@ unsafe impl Send for Buffer {}
 impl Buffer {
     #[inline(always)]
     pub(super) fn span(&self) -> SpanMut<'_> {
-        // SAFETY: the bytes are mapped, and are reached only through spans and `write_words`.
+        // SAFETY: the bytes are mapped, and are reached only through spans and `write`.
         unsafe { Span::new(self.start, BUFFER) }
     }
 
-    /// No adapter may be using this part of the buffer.
+    /// Writes `words` and then `bytes`, if they fit. No adapter may be using this part of the buffer.
     #[inline(always)]
-    pub(super) fn write_words<const N: usize>(&mut self, offset: usize, words: [u64; N]) {
-        if offset <= BUFFER - 8 * N {
-            // SAFETY: the words fit, and nothing else in this process touches them.
-            unsafe { self.start.add(offset).cast().write_unaligned(words) }
+    pub(super) fn write<const N: usize>(
+        &mut self,
+        offset: usize,
+        words: [u64; N],
+        bytes: Span<'_>,
+    ) {
+        // No span is long enough for this to overflow.
+        if offset <= BUFFER && offset + 8 * N + bytes.len() <= BUFFER {
+            // SAFETY: both fit, and nothing else in this process touches that part.
+            unsafe {
+                self.start.add(offset).cast().write_unaligned(words);
+                SpanMut::new(self.start.add(offset + 8 * N), bytes.len()).copy_from(bytes);
+            }
         }
     }
 

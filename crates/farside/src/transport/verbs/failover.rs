@@ -199,7 +199,7 @@ impl VerbsLink {
                 match content {
                     Content::Piece => self.add_arrival(Arrival::Copied(bytes)),
                     Content::Report => self.lanes.peer.update(&bytes)?,
-                    Content::Nothing | Content::Surrender => {}
+                    Content::Nothing | Content::Returned => {}
                 }
                 Ok(())
             });

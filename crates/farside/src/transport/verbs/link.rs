@@ -191,10 +191,28 @@ impl VerbsLink {
                 updated.and_then(|()| self.reconcile(io))?;
             }
             Content::Nothing => pair.add_receive(buffer),
-            Content::Surrender => pair.narrow_window(&mut io.fabric.devices[pair.device], buffer),
+            Content::Returned => pair.narrow_window(&mut io.fabric.devices[pair.device], buffer),
         }
         self.has_heard = true;
         Ok(true)
+    }
+
+    #[inline(always)]
+    fn write_inline<const POST: bool>(&mut self, place: Place<'_>, data: Span<'_>) -> bool {
+        let Some(pair) = self.control.pair(&mut self.lanes) else { return false };
+        if data.len() > pair.inline
+            || place.terms.rails & pair.rail_bit == 0
+            || !pair.write(place, data, true)
+        {
+            return false;
+        }
+        if self.control.unflushed == Unflushed::Nothing {
+            self.control.unflushed = Unflushed::Writes;
+        }
+        if POST {
+            pair.post();
+        }
+        true
     }
 
     /// The error for a socket that the peer has closed, with what the peer last said was wrong.
@@ -376,14 +394,12 @@ impl Driver for VerbsLink {
 
     #[inline(always)]
     fn write_short(&mut self, place: Place<'_>, data: Span<'_>) -> bool {
-        let Some(pair) = self.control.pair(&mut self.lanes) else { return false };
-        let is_taken = data.len() <= pair.inline
-            && place.terms.rails & pair.rail_bit != 0
-            && pair.write(place, data);
-        if is_taken && self.control.unflushed == Unflushed::Nothing {
-            self.control.unflushed = Unflushed::Writes;
-        }
-        is_taken
+        self.write_inline::<false>(place, data)
+    }
+
+    #[inline(always)]
+    fn write_now(&mut self, place: Place<'_>, data: Span<'_>) -> bool {
+        !self.has_had_turn && self.write_inline::<true>(place, data)
     }
 
     fn start_slice(&mut self, io: &mut Io, slice: Slice<'_>) -> Taken {

@@ -68,11 +68,10 @@ impl Log {
         *last = number;
         let (at, word) = (open.used, (number << 2 | kind) << LEN_BITS | len as u64);
         match header.map(Header::to_words) {
-            Some([first, a, b, c]) => open.buffer.write_words(at, [word, first, a, b, c]),
-            None => open.buffer.write_words(at, [word]),
+            Some([first, a, b, c]) => open.buffer.write(at, [word, first, a, b, c], bytes),
+            None => open.buffer.write(at, [word], bytes),
         }
-        open.buffer.span().skip(at + WORD + head).copy_from(bytes);
-        open.used = at + WORD + len.next_multiple_of(WORD);
+        open.used = (at + WORD + len + WORD - 1) & !(WORD - 1);
         Some(open.buffer.piece(at + WORD, len))
     }
 

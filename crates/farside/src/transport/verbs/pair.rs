@@ -162,7 +162,8 @@ impl Pair {
         self.counts.inlined += u64::from(is_inline);
         let mut flags = if is_inline { SendFlags::INLINE } else { SendFlags::empty() };
         // Unsignalled requests hold their room until a later one is signalled, so they may not use it up.
-        if self.made - self.signalled >= SIGNAL_EVERY.min(self.allowance / 2) {
+        let unsignalled = self.made - self.signalled;
+        if unsignalled >= SIGNAL_EVERY || 2 * unsignalled + 1 >= self.allowance {
             flags |= SendFlags::SIGNALED;
             self.count_signal();
         }
@@ -185,9 +186,8 @@ impl Pair {
         if self.chain.is_empty() {
             return;
         }
-        if take(&mut self.wants_signal) && self.signalled < self.made {
-            self.chain.signal_last();
-            self.count_signal();
+        if self.wants_signal {
+            self.signal_last();
         }
         self.counts.posts += 1;
         // SAFETY: `next` demands that the memory is valid, and none of it is under a reference
@@ -196,6 +196,14 @@ impl Pair {
             self.fail(failure.into());
         }
         self.chain.clear();
+    }
+
+    fn signal_last(&mut self) {
+        self.wants_signal = false;
+        if self.signalled < self.made {
+            self.chain.signal_last();
+            self.count_signal();
+        }
     }
 
     /// Its receives then complete with an error, which is how the link hears of it.
@@ -244,7 +252,7 @@ impl Pair {
 
     /// Copies a put of up to a piece's payload, and has the adapter write it, if there is room.
     #[inline(always)]
-    pub(super) fn write(&mut self, place: Place<'_>, data: Span<'_>) -> bool {
+    pub(super) fn write(&mut self, place: Place<'_>, data: Span<'_>, is_inline: bool) -> bool {
         if !self.has_room() {
             return false;
         }
@@ -255,7 +263,7 @@ impl Pair {
         let Some(frame) = logged else { return self.lack_buffer() };
         let piece =
             Piece { address: frame.address + HEADER as u64, len: data.len() as u32, ..frame };
-        let (target, is_inline) = (self.address_of(place), data.len() <= self.inline);
+        let target = self.address_of(place);
         self.counts.bytes_sent += data.len() as u64;
         let (chain, id, flags) = self.next(is_inline);
         chain.write(id, piece, target, flags);
@@ -419,7 +427,7 @@ impl Pair {
         self.staging -= count;
         let least = u64::from(LEAST_SENDS).min(self.allowance);
         if self.credit.has_excess() {
-            while self.credit.has_excess() && self.send_bare(Content::Surrender) {}
+            while self.credit.has_excess() && self.send_bare(Content::Returned) {}
         } else if self.made == self.done {
             device.queues[self.queue].spare += (self.allowance - least) as u32;
             self.allowance = least;

@@ -195,7 +195,7 @@ fn write_staged(
         return Taken::Unable;
     }
     let data = data.first(LONGEST_STAGED.min(lanes.route(control.open).max_message));
-    if !control.pair(lanes).is_some_and(|pair| pair.write(place, data)) {
+    if !control.pair(lanes).is_some_and(|pair| pair.write(place, data, data.len() <= pair.inline)) {
         return Taken::Busy;
     }
     control.unflushed = control.unflushed.max(Unflushed::Writes);
