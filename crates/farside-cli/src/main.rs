@@ -9,6 +9,7 @@ mod failure;
 mod launch;
 mod log;
 mod manual;
+mod mpi;
 mod output;
 mod ping;
 mod run;
@@ -51,6 +52,11 @@ enum Command {
     /// Each rank gets FARSIDE_RANK, FARSIDE_SIZE, FARSIDE_JOB and the job's own secret, and its own
     /// cores if there are enough. Rank 0 reads the input. If a rank fails, the others are ended.
     Run(run::Args),
+    /// Run an MPI job on farside, as in: farside mpi -- mpirun -n 4 ./app
+    ///
+    /// Messages and one-sided operations go through farside's libfabric provider, and blocking
+    /// collectives to its teams. The program needs no recompiling. The exit status is the launcher's.
+    Mpi(mpi::Args),
     /// Print a script that completes commands and options in a shell
     Completions(manual::Args),
     /// Print the man page, as in: farside man | man -l -
@@ -73,6 +79,7 @@ fn main() -> ExitCode {
         Command::Ping(args) => ping::run(&args),
         Command::Config(args) => config::run(&args),
         Command::Run(args) => run::run(&args),
+        Command::Mpi(args) => mpi::run(&args),
         Command::Completions(args) => manual::completions(&args),
         Command::Man => manual::man(),
         Command::Supervise(args) => launch::supervisor::run(&args),

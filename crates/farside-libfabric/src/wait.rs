@@ -1,0 +1,148 @@
+//! Advancing the endpoints of a queue or a counter, and sleeping until they have news.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::Wake;
+use std::time::{Duration, Instant};
+
+use farside::{Shared, Worker};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+
+use crate::endpoint::Endpoint;
+use crate::error::{Result, system};
+use crate::lock;
+
+/// An MPI polls without a pause. After this many idle polls, which cover a round trip, others get its CPU.
+const POLLS_BEFORE_YIELD: u32 = 128;
+const POLLS_PER_YIELD: u32 = 8;
+/// Waking a sleeper takes tens of microseconds, which is little after this.
+const SPIN: Duration = Duration::from_millis(1);
+/// Of several threads that sleep on one descriptor, one may take another's wake-up.
+const LONGEST_SLEEP: Duration = Duration::from_millis(50);
+/// A stream of arrivals must not hold one call for ever.
+const MOST_STEPS: usize = 1024;
+
+/// The endpoints that are bound to something, which stays open while there are any.
+#[derive(Default)]
+pub struct Bound(Mutex<Vec<Arc<Endpoint>>>);
+
+impl Bound {
+    pub fn list(&self) -> MutexGuard<'_, Vec<Arc<Endpoint>>> {
+        lock(&self.0)
+    }
+
+    pub fn add(&self, endpoint: &Arc<Endpoint>) {
+        self.remove(endpoint);
+        self.list().push(endpoint.clone());
+    }
+
+    pub fn remove(&self, endpoint: &Arc<Endpoint>) {
+        self.list().retain(|other| !Arc::ptr_eq(other, endpoint));
+    }
+}
+
+pub struct Waiters {
+    pub endpoints: Bound,
+    bell: Bell,
+    sleepers: AtomicUsize,
+    idle_polls: AtomicU32,
+}
+
+impl Waiters {
+    pub fn new() -> Result<Self> {
+        let (endpoints, sleepers, idle_polls) = Default::default();
+        Ok(Self { endpoints, bell: Bell::new()?, sleepers, idle_polls })
+    }
+
+    /// Takes each endpoint one step on. True if any had something to do.
+    pub fn poll(&self) -> bool {
+        let is_busy = self.endpoints.list().iter().fold(false, |is_busy, it| it.poll() | is_busy);
+        let idle = if is_busy { 0 } else { self.idle_polls.load(Relaxed).wrapping_add(1) };
+        self.idle_polls.store(idle, Relaxed);
+        if idle >= POLLS_BEFORE_YIELD && idle.is_multiple_of(POLLS_PER_YIELD) {
+            std::thread::yield_now();
+        }
+        is_busy
+    }
+
+    pub fn drain(&self) {
+        _ = (0..MOST_STEPS).all(|_| self.poll());
+    }
+
+    pub fn wake(&self) {
+        if self.sleepers.load(SeqCst) > 0 {
+            self.bell.ring();
+        }
+    }
+
+    /// False if the time has passed first. Whoever makes `is_ready` true must then call `wake`.
+    pub fn wait(&self, timeout: Option<Duration>, mut is_ready: impl FnMut() -> bool) -> bool {
+        let start = Instant::now();
+        let mut last_busy = start;
+        loop {
+            let (is_busy, now) = (self.poll(), Instant::now());
+            let left = timeout.map_or(LONGEST_SLEEP, |all| all.saturating_sub(now - start));
+            if is_ready() {
+                return true;
+            } else if left.is_zero() {
+                return false;
+            } else if is_busy {
+                last_busy = now;
+            } else if now - last_busy >= SPIN {
+                let workers: Vec<_> =
+                    self.endpoints.list().iter().flat_map(|it| it.worker()).collect();
+                self.sleepers.fetch_add(1, SeqCst);
+                let mut was_ready = false;
+                self.bell.sleep(&workers, left.min(LONGEST_SLEEP), || {
+                    self.poll() || {
+                        was_ready = is_ready();
+                        was_ready
+                    }
+                });
+                self.sleepers.fetch_sub(1, SeqCst);
+                if was_ready {
+                    return true;
+                }
+            }
+        }
+    }
+}
+
+pub struct Bell(OwnedFd);
+
+impl Bell {
+    pub fn new() -> Result<Self> {
+        let made = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        made.map(Self).map_err(|cause| system("make an eventfd", cause))
+    }
+
+    pub fn ring(&self) {
+        _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    /// Sleeps until it rings or a worker has news, unless `has_work` finds what came before.
+    pub fn sleep(
+        &self,
+        workers: &[Worker<Shared>],
+        most: Duration,
+        has_work: impl FnOnce() -> bool,
+    ) {
+        workers.iter().for_each(|worker| _ = worker.progress());
+        if has_work() || workers.iter().any(|worker| matches!(worker.arm(), Ok(false))) {
+            return;
+        }
+        let descriptors = workers.iter().flat_map(Worker::descriptor).chain([self.0.as_fd()]);
+        let mut watched: Vec<_> =
+            descriptors.map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)).collect();
+        _ = poll(&mut watched, Timespec::try_from(most).ok().as_ref());
+        _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        self.ring();
+    }
+}

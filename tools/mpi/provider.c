@@ -1,0 +1,130 @@
+/* What no MPI's tests ask of the provider: refused accesses, blocking reads, a target that sleeps,
+ * and peers that are lost or absent. The target is a child process. */
+#include <rdma/fi_atomic.h>
+#include <rdma/fi_cm.h>
+#include <rdma/fi_tagged.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define CHECK(holds) ((holds) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #holds), exit(1)))
+#define POST(call) do { ssize_t code; while ((code = (call)) == -FI_EAGAIN) {} CHECK(code == 0); } while (0)
+
+enum { WRITABLE = 7, READABLE = 8, PATIENCE = 20000 };
+static struct fid_domain *domain;
+static struct fid_av *av;
+static struct fid_cq *cq;
+static struct fid_ep *ep;
+static struct fi_cq_tagged_entry done;
+static struct fi_cq_err_entry failed;
+
+static struct fid_ep *open_endpoint(struct fi_info *info, char name[64]) {
+    struct fid_ep *opened;
+    CHECK(!fi_endpoint(domain, info, &opened, NULL) && fi_enable(opened) == -FI_ENOAV);
+    CHECK(!fi_ep_bind(opened, &av->fid, 0) && !fi_ep_bind(opened, &cq->fid, FI_SEND | FI_RECV));
+    CHECK(!fi_enable(opened) && !fi_getname(&opened->fid, name, &(size_t){64}));
+    return opened;
+}
+
+static struct fi_info *open_all(char name[64]) {
+    struct fi_info *hints = fi_allocinfo(), *info;
+    struct fid_fabric *fabric;
+    hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_FENCE;
+    CHECK(fi_getinfo(FI_VERSION(1, 9), NULL, NULL, 0, hints, &info) == -FI_ENODATA);
+    hints->caps &= ~FI_FENCE;
+    CHECK(!fi_getinfo(FI_VERSION(1, 9), NULL, NULL, 0, hints, &info));
+    CHECK(!strcmp(info->fabric_attr->prov_name, "farside") && !info->next);
+    CHECK(!fi_fabric(info->fabric_attr, &fabric, NULL) && !fi_domain(fabric, info, &domain, NULL));
+    struct fi_cq_attr attr = {.format = FI_CQ_FORMAT_TAGGED, .wait_obj = FI_WAIT_UNSPEC};
+    CHECK(!fi_av_open(domain, &(struct fi_av_attr){0}, &av, NULL) && !fi_cq_open(domain, &attr, &cq, NULL));
+    ep = open_endpoint(info, name);
+    return info;
+}
+
+/* The next completion's error number, or 0. */
+static int outcome(void) {
+    ssize_t count = fi_cq_sread(cq, &done, 1, NULL, PATIENCE);
+    CHECK(count == 1 || (count == -FI_EAVAIL && fi_cq_readerr(cq, &failed, 0) == 1));
+    return count == 1 ? 0 : failed.err;
+}
+
+static void be_target(int pipe) {
+    static uint64_t words[1 << 18];
+    struct fid_mr *mr;
+    char name[64];
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    open_all(name);
+    CHECK(!fi_mr_reg(domain, words, sizeof words, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, WRITABLE, 0, &mr, NULL));
+    CHECK(!fi_mr_reg(domain, words, 8, FI_REMOTE_READ, 0, READABLE, 0, &mr, NULL));
+    CHECK(fi_mr_reg(domain, words, 8, FI_REMOTE_READ, 0, READABLE, 0, &mr, NULL) == -FI_ENOKEY);
+    CHECK(write(pipe, name, 64) == 64);
+    for (;;) pause();
+}
+
+static void accesses(fi_addr_t target) {
+    static uint64_t out[1 << 18], back[1 << 18];
+    uint64_t one = 1, old;
+    for (size_t i = 0; i < 1 << 18; i++) out[i] = i + 40;
+    POST(fi_write(ep, out, sizeof out, NULL, target, 0, WRITABLE, NULL));
+    CHECK(outcome() == 0 && done.flags == (FI_RMA | FI_WRITE));
+    POST(fi_fetch_atomic(ep, &one, 1, NULL, &old, NULL, target, 0, WRITABLE, FI_UINT64, FI_SUM, NULL));
+    CHECK(outcome() == 0 && old == out[0]++);
+
+    POST(fi_write(ep, &one, 8, NULL, target, 0, 99, &one));
+    CHECK(outcome() == FI_EKEYREJECTED && failed.op_context == &one);
+    POST(fi_write(ep, &one, 8, NULL, target, 0, READABLE, NULL));
+    CHECK(outcome() == FI_EACCES);
+    POST(fi_atomic(ep, &one, 1, NULL, target, 0, READABLE, FI_UINT64, FI_SUM, NULL));
+    CHECK(outcome() == FI_EACCES);
+    POST(fi_read(ep, &old, 8, NULL, target, 1, READABLE, NULL));
+    CHECK(outcome() == FI_EACCES);
+    POST(fi_write(ep, out, 16, NULL, target, -8, WRITABLE, NULL));
+    CHECK(outcome() == FI_EACCES);
+    CHECK(fi_atomic(ep, &one, 1, NULL, target, 0, WRITABLE, FI_DOUBLE, FI_BOR, NULL) == -FI_EOPNOTSUPP);
+
+    POST(fi_read(ep, back, sizeof back, NULL, target, 0, WRITABLE, NULL));
+    CHECK(outcome() == 0 && !memcmp(out, back, sizeof out));
+}
+
+static void messages(fi_addr_t self) {
+    char room[8] = "-------";
+    POST(fi_tinjectdata(ep, "abcdef", 6, 5, self, 0x1ff));
+    POST(fi_trecv(ep, room, 4, NULL, self, 0x100, 0xff, NULL));
+    CHECK(outcome() == FI_ETRUNC && !strcmp(room, "abcd---"));
+    CHECK(failed.len == 4 && failed.olen == 2 && failed.tag == 0x1ff && failed.data == 5);
+    POST(fi_trecv(ep, room, 4, NULL, FI_ADDR_UNSPEC, 0, 0, room));
+    CHECK(!fi_cancel(&ep->fid, room) && outcome() == FI_ECANCELED);
+    CHECK(fi_cq_sread(cq, &done, 1, NULL, 20) == -FI_EAGAIN);
+    CHECK(!fi_cq_signal(cq) && fi_cq_sread(cq, &done, 1, NULL, -1) == -FI_EAGAIN);
+    CHECK(fi_tinject(ep, room, 1, 1000, 0) == -FI_EINVAL && fi_close(&cq->fid) == -FI_EBUSY);
+}
+
+int main(void) {
+    int pipes[2];
+    CHECK(!pipe(pipes));
+    pid_t child = fork();
+    if (child == 0) be_target(pipes[1]);
+    close(pipes[1]);
+    char names[4][64] = {{0}}, room[8];
+    fi_addr_t at[4];
+    struct fi_info *info = open_all(names[0]);
+    CHECK(read(pipes[0], names[1], 64) == 64 && !fi_close(&open_endpoint(info, names[2])->fid));
+    CHECK(fi_av_insert(av, names, 4, at, 0, NULL) == 3 && at[3] == FI_ADDR_NOTAVAIL);
+    messages(at[0]);
+    accesses(at[1]);
+
+    POST(fi_tsend(ep, room, 8, NULL, at[2], 0, NULL));
+    CHECK(outcome() == FI_EHOSTUNREACH || failed.err == FI_ECONNREFUSED);
+    POST(fi_trecv(ep, room, 8, NULL, at[1], 0, 0, room));
+    POST(fi_recv(ep, room, 8, NULL, at[1], room));
+    CHECK(!kill(child, SIGKILL) && waitpid(child, NULL, 0) == child);
+    for (int i = 0; i < 2; i++) CHECK(outcome() == FI_ECONNRESET && failed.op_context == room);
+    CHECK(strstr(fi_cq_strerror(cq, failed.prov_errno, failed.err_data, NULL, 0), "127.0.0.1"));
+    POST(fi_tsend(ep, room, 8, NULL, at[1], 0, NULL));
+    CHECK(outcome() == FI_ECONNRESET);
+    CHECK(!fi_close(&ep->fid) && !fi_close(&cq->fid) && !fi_close(&av->fid) && !fi_close(&domain->fid));
+    puts("passed");
+}

@@ -1,0 +1,27 @@
+/* Passes checked messages of many sizes round a ring, and sums over it.
+ * With "die", the last rank then kills itself while the others wait for it. */
+#include <mpi.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+int main(int argc, char **argv) {
+    int rank, size, wrong = 0, *out = malloc(4 << 20), *in = malloc(4 << 20);
+    MPI_Init(&argc, &argv);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank), MPI_Comm_size(MPI_COMM_WORLD, &size);
+    int next = (rank + 1) % size, previous = (rank + size - 1) % size;
+    for (int count = 1; count <= 1 << 20; count *= 4) {
+        for (int i = 0; i < count; i++) out[i] = i * size + rank + count;
+        MPI_Sendrecv(out, count, MPI_INT, next, 0, in, count, MPI_INT, previous, 0, MPI_COMM_WORLD,
+                     MPI_STATUS_IGNORE);
+        for (int i = 0; i < count; i++) wrong += in[i] != i * size + previous + count;
+    }
+    MPI_Allreduce(MPI_IN_PLACE, &wrong, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
+    if (argc > 1 && !strcmp(argv[1], "die")) {
+        if (rank == size - 1) raise(SIGKILL);
+        MPI_Recv(in, 1, MPI_INT, size - 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    }
+    if (rank == 0) printf("%d ranks, %d wrong\n", size, wrong);
+    return MPI_Finalize();
+}
