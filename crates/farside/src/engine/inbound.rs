@@ -105,7 +105,8 @@ impl Engine {
         if header.len() > WHOLE && !matches!(kind, Kind::Put | Kind::Body | Kind::Data) {
             return Err(violation(format_args!("a {kind:?} frame of {} bytes", header.len())));
         }
-        let most_owed = 4 * (MOST_AWAITED + MOST_OFFERS + MOST_READABLE) + 2 * peer.exports.len();
+        let most_owed = 4 * (MOST_AWAITED + MOST_OFFERS + MOST_READABLE)
+            + 2 * (peer.exports.len() + inbox.receives.len());
         if peer.control.replies() + peer.bulk.answers() > most_owed {
             return Err(violation("it asks without reading the answers"));
         }

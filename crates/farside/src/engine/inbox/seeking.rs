@@ -30,7 +30,7 @@ impl Holder {
     fn seek(&mut self, id: PeerId, pattern: Pattern, peers: &mut Peers) {
         if self.sought.len() < MOST_SOUGHT && self.sought.insert(pattern.from(id.0)) {
             let fields = [pattern.label.tag, pattern.label.space.into(), pattern.mask];
-            peers.tell(id, |peer| peer.request(Frame::bare(Header::new(Kind::Seek, fields))));
+            peers.tell(id, |peer| peer.reply(Frame::bare(Header::new(Kind::Seek, fields))));
         }
     }
 
@@ -81,7 +81,7 @@ impl Inbox {
         });
         for id in overgrown {
             let forget = Header::with(Kind::Seek, 0).flagged(flag::FORGET);
-            peers.tell(id, |peer| peer.request(Frame::bare(forget)));
+            peers.tell(id, |peer| peer.reply(Frame::bare(forget)));
             self.seek_all(id, peers);
         }
     }
