@@ -26,6 +26,8 @@ const SIGNAL_EVERY: u64 = 64;
 /// A slice may take two requests, and a probe after them.
 const HEADROOM: u64 = 2;
 const MOST_STAGING: usize = 256;
+/// The window widens once the peer has used it up this often. A greeting alone does so once or twice.
+const MOST_SHORTAGES: u32 = 8;
 /// After this many heartbeats without traffic, it gives back what it has borrowed.
 const IDLE_BEATS: u32 = 3;
 
@@ -60,6 +62,8 @@ pub(super) struct Pair {
     /// The buffers of its receives, oldest first. The last are still in `refill`.
     receives: VecDeque<Buffer>,
     refill: ReceiveChain,
+    /// How often the peer has used up their credit since it was last idle.
+    shortages: u32,
 
     /// What it ran out of since it last tried to borrow.
     lacks_room: bool,
@@ -114,6 +118,7 @@ impl Pair {
             credit: ReceiveCredit::default(),
             receives: VecDeque::new(),
             refill: ReceiveChain::with_capacity(CHAIN),
+            shortages: 0,
             lacks_room: false,
             lacks_buffer: false,
             wants_ping: false,
@@ -365,9 +370,13 @@ impl Pair {
         self.credit.peer_has_run_out()
     }
 
-    /// Posts more receives, for a peer that has used all that it had.
+    /// Posts more receives, for a peer that keeps using all that it has.
     #[inline(never)]
     pub(super) fn widen_window(&mut self, device: &mut Device) {
+        self.shortages = self.shortages.saturating_add(1);
+        if self.shortages < MOST_SHORTAGES {
+            return;
+        }
         let window = self.credit.window;
         let wanted = device.sizes.receive_depth.min(4 * window).saturating_sub(window);
         let entries = device.borrow_entries(self.queue, wanted);
@@ -421,6 +430,7 @@ impl Pair {
         if self.idle.1 < IDLE_BEATS {
             return false;
         }
+        self.shortages = 0;
         self.wants_ping |= !self.log.is_empty() || self.made > self.signalled;
         let count = self.log.free.len().min(self.staging - 1);
         device.return_buffers(self.log.free.drain(..count));
