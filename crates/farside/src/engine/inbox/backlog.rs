@@ -110,6 +110,7 @@ impl Inbox {
     /// At each heartbeat: forgets what may have gone stale, and frees the memory that a flood has left.
     pub(in crate::engine) fn tidy(&mut self) {
         self.holders.values_mut().for_each(|holder| holder.forget_seen());
+        self.spare.free_if_idle();
         if self.waiting.is_empty() && self.waiting.capacity() > KEPT {
             (self.waiting, self.tagged, self.active) = Default::default();
         }

@@ -74,6 +74,8 @@ fn serve(process: &Process) {
         metrics.endpoints.len() == TRANSPORTS.len() && metrics.unexpected_messages == 0
     });
     holdings.await_again();
+    // Heartbeats free what a flood has left.
+    thread::sleep(PEER_TIMEOUT / 2);
     report("after");
     println!("it has received {} messages", worker.metrics().unwrap().counters.messages_received);
     eventually("its memory is free again", || allocated() < heap + KEPT_BYTES);
