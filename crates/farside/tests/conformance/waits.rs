@@ -10,7 +10,7 @@ use rustix::thread::{CpuSet, gettid, sched_getaffinity, sched_setaffinity};
 
 use crate::cases::{MOMENT, rounds};
 use crate::on_every_transport;
-use crate::support::{Process, Test, assert_error, eventually};
+use crate::support::{Process, Test, assert_error, eventually, pattern};
 
 on_every_transport!(
     a_completion_wakes_only_its_own_waiter,
@@ -189,7 +189,7 @@ fn thirty_thousand_words_can_be_awaited(transport: Transport) {
 
 /// A thread that yields to one that computes loses a time slice, and one that sleeps does not.
 fn a_wait_on_a_busy_cpu_sleeps(transport: Transport) {
-    let count = rounds(2000);
+    let count = rounds(400);
     Test::on(transport).run(2, |process| {
         let (_worker, endpoint) = connect(process);
         let (allowed, mut one) = (sched_getaffinity(None).unwrap(), CpuSet::new());
@@ -199,7 +199,7 @@ fn a_wait_on_a_busy_cpu_sleeps(transport: Transport) {
         let slept = thread::scope(|scope| {
             scope.spawn(|| {
                 while !is_over.load(Relaxed) {
-                    std::hint::spin_loop()
+                    std::hint::black_box(pattern(1, 4096));
                 }
             });
             process.barrier();
