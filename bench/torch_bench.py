@@ -18,6 +18,7 @@ import farside
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.nn.parallel import DistributedDataParallel
 
 Call = Callable[[], object]
@@ -55,7 +56,7 @@ def report(name: str, calls: Sequence[Call], options: argparse.Namespace) -> Non
         print(f"{name:32} {micros[0]:12.3f}", *peers, flush=True)
 
 
-def training_step(group: dist.ProcessGroup | None) -> Call:
+def training_step(group: dist.ProcessGroup | None, *, communicates: bool = True) -> Call:
     """SGD on batches of 32, for a perceptron of 2.1 million parameters."""
     widths = [1024, 1024, 1024, 10]
     layers: list[torch.nn.Module] = []
@@ -63,6 +64,8 @@ def training_step(group: dist.ProcessGroup | None) -> Call:
         layers += [torch.nn.Linear(inputs, outputs), torch.nn.Tanh()]
     torch.manual_seed(dist.get_rank())
     model = DistributedDataParallel(torch.nn.Sequential(*layers[:-1]), process_group=group)
+    if not communicates:
+        model.register_comm_hook(None, noop_hook)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     batch, labels = torch.randn(32, widths[0]), torch.randint(widths[-1], (32,))
 
@@ -158,6 +161,7 @@ def run_rank(rank: int, folder: str, options: argparse.Namespace) -> None:
         report(f"all_reduce {name}", calls, options)
     if "training" in options.only:
         report("training step", [training_step(group) for group in groups], options)
+        report("the step without its all_reduce", [training_step(None, communicates=False)], options)
     with farside.Team.from_exchange(farside.Context(), rank, options.ranks, exchange) as team:
         if "weights" in options.only:
             pull_weights(team, groups[1], options)

@@ -55,27 +55,23 @@ impl Started<Foreign> {
 impl<B: Send + Sync + Unpin + 'static> Started<B> {
     /// Waits as a blocking call does: however it ends, the arrays are no longer in use.
     pub fn finish(self, py: Python<'_>, timeout: Option<Duration>) -> Result<()> {
-        let seconds = timeout.unwrap_or_default().as_secs_f64();
-        let (reason, failure) = match in_slices(
-            py,
-            timeout,
-            |slice| Ok(self.done_within(py, slice)),
-        ) {
+        let waited = in_slices(py, timeout, |slice| Ok(self.done_within(py, slice)));
+        let reason = match waited {
             Ok(true) => return Ok(self.pending.wait().map(drop).map_err(|failed| failed.error)?),
             Ok(false) => {
-                let reason = format!("a collective took over {seconds} s");
-                let text = format!(
-                    "{reason}, so the team is aborted (make the timeout longer, or check that every rank makes the call)"
-                );
-                (reason, exception(ErrorKind::TimedOut, text))
+                format!("a collective took over {} s", timeout.unwrap_or_default().as_secs_f64())
             }
-            Err(interruption) => ("it was interrupted".into(), interruption),
+            Err(_) => "it was interrupted".into(),
         };
         py.detach(|| {
             self.team.abort(&reason);
             _ = self.pending.wait();
         });
-        Err(failure)
+        waited?;
+        // The team's error says which rank was late.
+        let cause = self.team.check().map_or_else(|error| error.to_string(), |()| reason);
+        let remedy = "make the timeout longer, or check that every rank makes the call";
+        Err(exception(ErrorKind::TimedOut, format!("{cause}: {remedy}")))
     }
 }
 

@@ -48,6 +48,12 @@ def test_the_others_shrink_a_team_that_a_rank_has_left(teams):
     assert on_all(work, parts) == [([1], 0, 4), ([1], 1, 4)]
 
 
+def test_a_rank_leaves_when_it_closes_its_team(teams):
+    teams[1].close()
+    with pytest.raises(ConnectionError, match="rank 1"):
+        teams[0].barrier(timeout=60)
+
+
 def test_a_plan_runs_again_on_what_its_arrays_hold(teams):
     arrays = np.zeros((SIZE, 2, 1000))
     plans = [team.plan(Collective.scan("sum"), *two) for team, two in zip(teams, arrays, strict=True)]
@@ -213,7 +219,7 @@ def test_a_bad_call_fails_alone(call, exception, text):
 
 def test_a_timeout_fails_the_team_and_frees_the_array(teams):
     data = bytearray(8)
-    with pytest.raises(TimeoutError, match="took over"):
+    with pytest.raises(TimeoutError, match=r"took over.*waiting for rank [12]"):
         teams[0].allreduce(data, timeout=0.05)
     data.clear()
     with pytest.raises(farside.CancelledError, match=r"rank 0 aborted.*took over"):

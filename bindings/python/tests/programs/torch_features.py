@@ -89,6 +89,17 @@ def outputs_are_written_with_no_further_call():
 
 
 @case
+def destroying_a_group_ends_its_collectives_first():
+    group = dist.new_group()
+    late_on_rank_1()
+    work = dist.all_reduce(tensor := own(1 << 18), group=group, async_op=True)
+    if dist.get_rank() == 0:
+        dist.destroy_process_group(group)
+    work.wait()
+    assert tensor.equal(total(1 << 18))
+
+
+@case
 def wait_tensor_waits_for_an_eager_call():
     with functional.allow_inflight_collective_as_graph_input_ctx():
         late_on_rank_1()

@@ -4,6 +4,7 @@ The suite skips much for any backend whose name it does not know. Here the backe
 and also runs the tests of all-to-all that are kept for MPI. Prints each test's outcome as a line of JSON.
 """
 
+import functools
 import importlib.util
 import json
 import multiprocessing
@@ -21,9 +22,12 @@ FORK = multiprocessing.get_context("fork")
 AT_ONCE = 6
 
 
-def load_suite():
+@functools.cache
+def load_suite(size):
+    """The suite decides what to skip as it loads, by the number of ranks too."""
     from torch.testing._internal.common_distributed import DistTestCases
 
+    os.environ["WORLD_SIZE"] = str(size)
     for backends in DistTestCases.backend_feature.values():
         if "gloo" in backends or not backends:
             backends.add(BACKEND)
@@ -32,13 +36,20 @@ def load_suite():
     source = Path(spec.origin).read_text().replace('"gloo"', f'"{BACKEND}"')
     source = source.replace('BACKEND != "mpi", "Only MPI', 'False, "Only MPI')
     exec(compile(source, spec.origin, "exec"), vars(suite))
-    return suite
+
+    class Tests(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
+        def setUp(self):
+            os.environ["WORLD_SIZE"], sys.modules[spec.name] = str(size), suite
+            super().setUp()
+            suite.INIT_METHOD = os.environ["INIT_METHOD"]
+            self._start_processes(FORK.Process)
+
+    return Tests
 
 
 def outcome_of(name, size=4):
-    os.environ["WORLD_SIZE"] = str(size)
     result = unittest.TestResult()
-    Tests(name).run(result)
+    load_suite(size)(name).run(result)
     if size < 8 and any("small world size" in text for _, text in result.skipped):
         return outcome_of(name, 8)
     problems = [text for _, text in result.errors + result.failures]
@@ -47,19 +58,13 @@ def outcome_of(name, size=4):
 
 
 with tempfile.TemporaryDirectory() as folder:
-    os.environ.update(BACKEND=BACKEND, WORLD_SIZE="4", MASTER_ADDR="127.0.0.1", INIT_METHOD=f"file://{folder}/store")
-    # Each rank would otherwise import it anew.
+    os.environ.update(BACKEND=BACKEND, MASTER_ADDR="127.0.0.1", INIT_METHOD=f"file://{folder}/store")
+    # Each process would otherwise load these anew.
     importlib.import_module("torch._dynamo")
-    suite = load_suite()
-
-    class Tests(suite.TestDistBackend, suite.DistributedTest._DistTestBase):
-        def setUp(self):
-            super().setUp()
-            suite.INIT_METHOD = os.environ["INIT_METHOD"]
-            self._start_processes(FORK.Process)
-
+    load_suite(4)
+    names = sys.argv[2:] or unittest.TestLoader().getTestCaseNames(load_suite(8))
     with ProcessPoolExecutor(AT_ONCE, FORK) as pool:
-        for outcome in list(pool.map(outcome_of, sys.argv[2:] or unittest.TestLoader().getTestCaseNames(Tests))):
+        for outcome in list(pool.map(outcome_of, names)):
             # Some give their ranks only a second to meet, which the others' load can spoil.
             if outcome["outcome"] == "failed" and re.search("timeout|monitored", outcome["test"]):
                 outcome = pool.submit(outcome_of, outcome["test"]).result()

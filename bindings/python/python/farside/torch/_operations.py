@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import profiler
 from torch.distributed import ReduceOp, Store, Work
 
-from .. import Collective, Endpoint, Op, Tag, UnsupportedError, Worker
+from .. import Collective, Endpoint, Error, Op, Tag, UnsupportedError, Worker
 from . import _monitored, _sparse, _tags
 from ._bootstrap import form_team
 from ._compiler import never_compiled
@@ -39,6 +39,7 @@ _OPS = {
     ReduceOp.BXOR.value: Op.BIT_XOR,
 }
 _UNSET = timedelta(0)
+_LAST_WAIT = timedelta(seconds=10)
 _UNRECORDED = contextlib.nullcontext()
 
 
@@ -65,6 +66,10 @@ class Operations:
         self._watcher.abort("its process group was aborted")
 
     def shutdown(self) -> None:
+        # Other ranks may still need this one for a collective that nobody here has waited for.
+        for work in self._watcher.unfinished[-1:]:
+            with contextlib.suppress(Error):
+                work.wait(_LAST_WAIT)
         self._watcher.close()
 
     def barrier(self, opts: Options = None) -> Work:
