@@ -14,7 +14,8 @@ use crate::endpoint::Endpoint;
 use crate::error::{Result, system};
 use crate::lock;
 
-/// An MPI polls without a pause. After this many idle polls, which cover a round trip, others get its CPU.
+/// An MPI polls without a pause. After this many idle polls, which cover a round trip, others get
+/// its CPU.
 const POLLS_BEFORE_YIELD: u32 = 128;
 const POLLS_PER_YIELD: u32 = 8;
 /// Waking a sleeper takes tens of microseconds, which is little after this.

@@ -1,13 +1,15 @@
 //! Which call of a team each call of MPI is.
 //!
-//! Data that is only moved goes as bytes, since the ranks may describe the same bytes by different types.
+//! Data that is only moved goes as bytes, since the ranks may describe the same bytes by different
+//! types.
 
 use farside::{Collective, ElementType, Op, Team};
 
 use crate::Result;
 use crate::sys::{Buffer, Class, Datatype, transfer, update, zeros};
 
-/// A collective with valid arguments. A buffer is `None` if it is `MPI_IN_PLACE`, or the root's alone.
+/// A collective with valid arguments. A buffer is `None` if it is `MPI_IN_PLACE`, or the root's
+/// alone.
 pub enum Call<'a> {
     Barrier,
     Broadcast { data: Buffer<'a>, root: usize },

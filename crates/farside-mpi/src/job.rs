@@ -80,7 +80,8 @@ pub fn forget(comm: Handle) {
     drop(forgotten);
 }
 
-/// Runs the call that `read` makes of the rank and the size, and gives its code. `None` leaves it to the MPI.
+/// Runs the call that `read` makes of the rank and the size, and gives its code. `None` leaves it
+/// to the MPI.
 pub fn take(
     name: &str,
     comm: Handle,

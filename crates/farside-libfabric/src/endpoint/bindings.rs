@@ -31,7 +31,8 @@ pub struct Report {
     pub context: usize,
     /// The completion's flags, as in `FI_TAGGED | FI_SEND`.
     pub kind: u64,
-    /// Whether it was posted with `FI_COMPLETION`. `None` for an inject, whose success is only counted.
+    /// Whether it was posted with `FI_COMPLETION`. `None` for an inject, whose success is only
+    /// counted.
     pub is_asked_for: Option<bool>,
 }
 

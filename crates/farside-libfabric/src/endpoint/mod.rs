@@ -172,7 +172,8 @@ impl Endpoint {
         work(lock(&self.state).as_mut().ok_or(FI_EOPBADSTATE)?)
     }
 
-    /// Starts an operation. A program that is told to try again may do nothing else, so that advances the endpoint.
+    /// Starts an operation. A program that is told to try again may do nothing else, so that
+    /// advances the endpoint.
     pub fn post(&self, start: impl FnOnce(&mut State) -> Result) -> Result {
         let started =
             self.with(|state| if state.is_enabled { start(state) } else { Err(FI_EOPBADSTATE) });

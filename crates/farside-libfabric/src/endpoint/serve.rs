@@ -15,7 +15,8 @@ use crate::domain::Registration;
 use crate::error::{Code, Result, code};
 use crate::sys::constants::*;
 
-/// Each peer's atomics, in the order in which they must take effect. The first waits for its operands.
+/// Each peer's atomics, in the order in which they must take effect. The first waits for its
+/// operands.
 pub type Atomics = HashMap<EndpointId, VecDeque<Waiting>>;
 
 pub struct Waiting {

@@ -14,7 +14,8 @@ pub struct Function(pub *const ());
 // SAFETY: it is the address of code.
 unsafe impl Sync for Function {}
 
-/// Declares structures and lists their members, so that none can escape the check against the headers.
+/// Declares structures and lists their members, so that none can escape the check against the
+/// headers.
 ///
 /// `[prefix]` marks one that libfabric may have made longer. `as "a"` gives a member's name in C.
 macro_rules! structures {

@@ -19,7 +19,8 @@ unsafe impl Send for Memory {}
 impl Memory {
     /// # Safety
     /// The bytes must stay readable, and writable if they are to be written, until their operation
-    /// has completed or its endpoint or registration is closed. Those of an inject need only outlast the call.
+    /// has completed or its endpoint or registration is closed. Those of an inject need only
+    /// outlast the call.
     pub(super) unsafe fn new(start: *mut u8, len: usize) -> Result<Self> {
         let is_valid = len <= isize::MAX as usize && (len == 0 || !start.is_null());
         is_valid.then_some(Self { start, len }).ok_or(FI_EINVAL)

@@ -1,4 +1,5 @@
-//! The boundary with C. Its functions read arguments and write results, and leave all else to safe code.
+//! The boundary with C. Its functions read arguments and write results, and leave all else to safe
+//! code.
 //!
 //! Each trusts its caller for what libfabric's manual asks: that an object is open and of the right
 //! class, and that a pointer leads to as much as the call says.

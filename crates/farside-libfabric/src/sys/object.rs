@@ -80,7 +80,8 @@ pub fn guarded<T: Success>(work: impl FnOnce() -> Result<T>) -> isize {
     caught.unwrap_or(Err(FI_EOTHER)).map_or_else(|code| -code as isize, T::number)
 }
 
-/// An entry point whose body gives a [`Result`]. It returns a number or a negated code, for a panic too.
+/// An entry point whose body gives a [`Result`]. It returns a number or a negated code, for a panic
+/// too.
 ///
 /// The body may rely on what libfabric's manual asks of the caller, and on nothing else.
 macro_rules! entry {

@@ -116,7 +116,8 @@ impl<'a> Reader<'a> {
 }
 
 /// Defines a collective, and its form with large counts if that has a name. In the signature, `Count`
-/// and `Displacement` are the types that differ. The block gives the call, or `None` to leave it to the MPI.
+/// and `Displacement` are the types that differ. The block gives the call, or `None` to leave it to
+/// the MPI.
 macro_rules! collective {
     ($name:ident $own:literal, $large:ident $large_own:literal $($rest:tt)*) => {
         collective!(@ c_int, c_int, $name $own $($rest)*);
@@ -176,10 +177,11 @@ collective!(MPI_Allreduce "PMPI_Allreduce", MPI_Allreduce_c "PMPI_Allreduce_c"
 collective!(MPI_Reduce_scatter_block "PMPI_Reduce_scatter_block",
     MPI_Reduce_scatter_block_c "PMPI_Reduce_scatter_block_c"
     (send: *mut u8, recv: *mut u8, count: Count, datatype: Handle, op: Handle)
-    |read| Call::ReduceScatter {
-        how: read.reduction(datatype, op)?,
-        input: read.even(if read.mpi.is_in_place(send) { recv } else { send }, read.size, count, datatype)?,
-        output: read.even(recv, 1, count, datatype)?,
+    |read| {
+        let how = read.reduction(datatype, op)?;
+        let start = if read.mpi.is_in_place(send) { recv } else { send };
+        let input = read.even(start, read.size, count, datatype)?;
+        Call::ReduceScatter { how, input, output: read.even(recv, 1, count, datatype)? }
     }
 );
 
@@ -189,7 +191,8 @@ collective!(MPI_Reduce_scatter "PMPI_Reduce_scatter", MPI_Reduce_scatter_c "PMPI
         let how = read.reduction(datatype, op)?;
         let start = if read.mpi.is_in_place(send) { recv } else { send };
         let input = read.varied::<_, isize>(start, counts, None, datatype)?;
-        Call::ReduceScatter { how, input, output: read.even(recv, 1, *counts.add(read.rank), datatype)? }
+        let output = read.even(recv, 1, *counts.add(read.rank), datatype)?;
+        Call::ReduceScatter { how, input, output }
     }
 );
 
