@@ -4,13 +4,13 @@
 
 use std::time::Duration;
 
-use farside::{Collective, Op, Transport};
+use farside::{Collective, Op, Team, Transport};
 use rustix::process::Signal;
 
 use crate::background::{repeat_without_allocating, sleep_until_all_is_done};
 use crate::failures::{reduce_until_failure, strike};
 use crate::hosts::check_two_hosts;
-use crate::job::{Job, Layout, Ranks, team_job, variable};
+use crate::job::{Job, Layout, Ranks, hold, job, report, team_job, variable};
 use crate::reference::check_all;
 
 /// Starts this guest's half of the ranks. Each job of a boot has a `port` of its own.
@@ -31,20 +31,34 @@ fn four_ranks_on_two_hosts_mix_shm_and_verbs() {
     start(&team_job(|team| check_two_hosts(&team, Transport::Verbs)), 4, 7000).finish();
 }
 
-/// `FARSIDE_TEST_RUNS=100` makes it thorough.
+/// A whole job, from its context to its end. The first ranks to finish leave while their blocks are under way.
+fn short_job() -> farside::Result<()> {
+    let team = Team::from_env()?;
+    let mut data = vec![team.rank() as u32; 4 * 2000];
+    team.allreduce(&mut data, Op::Sum)?;
+    team.run_in_place(&Collective::alltoall(), &mut data)?;
+    assert!(data.iter().all(|sum| *sum == 6));
+    Ok(())
+}
+
+/// `LAB_ENV=FARSIDE_TEST_RUNS=100` makes it thorough. Starting a process is slow here, so each serves all runs.
 #[test]
 #[ignore = "needs the lab's two hosts"]
-fn no_rank_is_taken_for_lost_in_jobs_that_end_right_after_a_call() {
-    let job = team_job(|team| {
-        let mut data = vec![team.rank() as u32; 17_011];
-        team.allreduce(&mut data, Op::Sum).unwrap();
-        // All pairs connect, and the first to finish exit while their blocks are still under way.
-        let mut blocks = data[..4 * 2000].to_vec();
-        team.run_in_place(&Collective::alltoall(), &mut blocks).unwrap();
-        assert!(blocks.iter().all(|sum| *sum == 6));
+fn no_rank_is_taken_for_lost_in_one_short_job_after_another() {
+    let job = job(|| {
+        for _ in 0..variable("FARSIDE_TEST_RUNS") {
+            report(format_args!("{:?}", short_job()));
+        }
     });
     let runs = std::env::var("FARSIDE_TEST_RUNS").map_or(2, |runs| runs.parse().unwrap());
-    (0..runs).for_each(|run| drop(start(&job, 4, 7100 + run).finish()));
+    let (ranks, mut failures) = (start(&job.env("FARSIDE_TEST_RUNS", runs), 4, 7006), 0);
+    for (run, rank) in (0..runs).flat_map(|run| ranks.0.iter().map(move |rank| (run, rank))) {
+        let outcome = rank.next_report();
+        println!("run {run}: {outcome}");
+        failures += usize::from(outcome != "Ok(())");
+    }
+    ranks.finish();
+    assert_eq!(failures, 0);
 }
 
 #[test]
@@ -118,4 +132,31 @@ fn every_survivor_names_a_killed_rank_over_verbs() {
             }
         }
     }
+}
+
+/// Two lost packets in a row take over 2 s to repair, which a rank that has finished must wait for.
+#[test]
+#[ignore = "needs the lab's two hosts"]
+fn a_rank_whose_last_packets_are_lost_for_seconds_is_not_taken_for_lost() {
+    let cable = |action| {
+        let status = std::process::Command::new("lab-cable").args([action, "0"]).status();
+        assert!(status.unwrap().success());
+    };
+    let job = team_job(|team| {
+        let mut data = [team.rank() as u8];
+        team.barrier().unwrap();
+        report("running");
+        hold();
+        team.broadcast(&mut data, 0).unwrap();
+        assert_eq!(data, [0]);
+    });
+    let mut ranks = start(&job.on(Layout::Verbs), 2, 7007);
+    assert_eq!(ranks.0[0].next_report(), "running");
+    if is_first_host() {
+        cable("drop");
+        ranks.0[0].release();
+        std::thread::sleep(Duration::from_secs(4));
+        cable("mend");
+    }
+    ranks.finish();
 }
