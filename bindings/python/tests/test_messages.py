@@ -128,7 +128,8 @@ def test_a_call_gets_its_own_reply_or_the_reason_for_none(pair):
 def test_metrics_show_what_is_queued_and_discard_drops_it(pair, transport):
     for tag in [1, 1, 2]:
         pair.near.send(tag, b"four")
-    pair.near.flush()
+    while not pair.far.probe(2):
+        pair.far_worker.wait(0.01)
     waiting = pair.far.start_recv(3, bytearray(1))
     metrics = pair.far_worker.metrics()
     assert (metrics["unexpected_messages"], metrics["posted_receives"]) == (3, 1)
