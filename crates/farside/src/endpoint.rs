@@ -10,7 +10,7 @@ use crate::engine::peer::{Counters, EndpointId, Info, PeerId};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::atomic::Until;
 use crate::memory::key::Key;
-use crate::memory::local::{Owned, Sink, Source};
+use crate::memory::local::{Movable, Sink, Source};
 use crate::memory::shared::Span;
 use crate::memory::spans::Spans;
 use crate::message::{self, Envelope, Received, Tag, USER_SPACE};
@@ -141,7 +141,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// Starts a [`send`](Self::send).
     #[inline]
-    pub fn start_send<B: Owned>(&self, tag: u64, data: B) -> Request<B, M> {
+    pub fn start_send<B: Movable>(&self, tag: u64, data: B) -> Request<B, M> {
         self.start_send_in(USER_SPACE, tag, data)
     }
 
@@ -156,7 +156,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// Starts a [`send_with`](Self::send_with).
     #[inline]
-    pub fn start_send_with<B: Owned>(&self, tag: u64, immediate: u64, data: B) -> Request<B, M> {
+    pub fn start_send_with<B: Movable>(&self, tag: u64, immediate: u64, data: B) -> Request<B, M> {
         let heading = Heading::tagged(USER_SPACE, tag, Some(immediate));
         lend::source(&self.0.worker, data, |engine, data| {
             engine.send_tagged(self.0.id, heading, data)
@@ -176,7 +176,7 @@ impl<M: Mode> Endpoint<M> {
 
     /// Starts a [`recv`](Self::recv). If the request is dropped, its message goes to the next receive.
     #[inline]
-    pub fn start_recv<B: Owned + Sink>(
+    pub fn start_recv<B: Movable + Sink>(
         &self,
         tag: impl Into<Tag>,
         buffer: B,
@@ -202,7 +202,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Starts a [`send_active`](Self::send_active).
-    pub fn start_send_active<B: Owned>(
+    pub fn start_send_active<B: Movable>(
         &self,
         handler: u16,
         header: &[u8],
@@ -284,12 +284,12 @@ impl<M: Mode> Endpoint<M> {
     }
 
     #[inline(always)]
-    pub(crate) fn start_send_in<B: Owned>(&self, space: u32, tag: u64, data: B) -> Request<B, M> {
+    pub(crate) fn start_send_in<B: Movable>(&self, space: u32, tag: u64, data: B) -> Request<B, M> {
         lend::source(&self.0.worker, data, |engine, data| engine.send(self.0.id, space, tag, data))
     }
 
     #[inline(always)]
-    pub(crate) fn start_recv_in<B: Owned + Sink>(
+    pub(crate) fn start_recv_in<B: Movable + Sink>(
         &self,
         space: u32,
         tag: impl Into<Tag>,

@@ -6,7 +6,7 @@
 use crate::engine::operations::Completion;
 use crate::engine::{Engine, Started};
 use crate::error::{Failed, Result};
-use crate::memory::local::{List, Owned, Sink, Source};
+use crate::memory::local::{List, Movable, Sink, Source};
 use crate::memory::shared::{Span, SpanMut};
 use crate::memory::spans::Spans;
 use crate::request::sealed::Finish;
@@ -76,7 +76,7 @@ pub(crate) fn nothing<M: Mode>(
 
 /// Starts an operation that reads `buffer`.
 #[inline(always)]
-pub(crate) fn source<B: Owned, T: Outcome<M, Held = B>, M: Mode>(
+pub(crate) fn source<B: Movable, T: Outcome<M, Held = B>, M: Mode>(
     worker: &Handle<M>,
     buffer: B,
     begin: impl FnOnce(&mut Engine, Span<'static>) -> Started,
@@ -89,7 +89,7 @@ pub(crate) fn source<B: Owned, T: Outcome<M, Held = B>, M: Mode>(
 
 /// Starts an operation that writes `buffer`.
 #[inline(always)]
-pub(crate) fn sink<B: Owned + Sink, T: Outcome<M, Held = B>, M: Mode>(
+pub(crate) fn sink<B: Movable + Sink, T: Outcome<M, Held = B>, M: Mode>(
     worker: &Handle<M>,
     buffer: B,
     begin: impl FnOnce(&mut Engine, SpanMut<'static>) -> Started,
@@ -123,7 +123,7 @@ pub(crate) fn borrowed_sinks<M: Mode>(
 }
 
 /// Starts an operation that reads `list`.
-pub(crate) fn sources<B: Owned, M: Mode>(
+pub(crate) fn sources<B: Movable, M: Mode>(
     worker: &Handle<M>,
     list: List<B>,
     begin: impl FnOnce(&mut Engine, Spans) -> Started,
@@ -135,7 +135,7 @@ pub(crate) fn sources<B: Owned, M: Mode>(
 }
 
 /// Starts an operation that writes `list`.
-pub(crate) fn sinks<B: Owned + Sink, T: Outcome<M, Held = List<B>>, M: Mode>(
+pub(crate) fn sinks<B: Movable + Sink, T: Outcome<M, Held = List<B>>, M: Mode>(
     worker: &Handle<M>,
     list: List<B>,
     begin: impl FnOnce(&mut Engine, Spans<true>) -> Started,
@@ -149,7 +149,7 @@ pub(crate) fn sinks<B: Owned + Sink, T: Outcome<M, Held = List<B>>, M: Mode>(
     })
 }
 
-impl<M: Mode, B: Owned> Finish<M> for List<B> {
+impl<M: Mode, B: Movable> Finish<M> for List<B> {
     type Held = Self;
     type Failure = Failed<Self>;
 

@@ -58,7 +58,7 @@ pub use memory::allocator::Allocator;
 pub use memory::atomic::{Atomic, Signal, Until, Word};
 pub use memory::buf::Buf;
 pub use memory::key::Key;
-pub use memory::local::{Foreign, List, Owned, Plain, Sink, Source};
+pub use memory::local::{Foreign, List, Movable, Owned, Plain, Sink, Source};
 pub use message::{Answered, Discard, Envelope, Message, Received, Responder, Tag};
 pub use protocol::transport::Transport;
 pub use region::read_only::ReadOnlyRegion;

@@ -12,7 +12,7 @@ use crate::engine::operations::{Completion, OperationId, Retained};
 use crate::engine::{Engine, Started};
 use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::lend::{InFlight, without_unwinding};
-use crate::memory::local::Owned;
+use crate::memory::local::Movable;
 use crate::worker::calls::{Callback, run_calls};
 use crate::worker::wait::{Pace, wait_for};
 use crate::worker::{Handle, Keepable, Local, Mode};
@@ -32,7 +32,7 @@ pub(crate) mod sealed {
 
     pub trait Finish<M: Mode>: Sized + 'static {
         /// What the operation owns while it is in flight.
-        type Held: Send + Unpin + 'static;
+        type Held: Send + 'static;
         type Failure: std::error::Error + Into<Error>;
 
         fn finish(
@@ -45,7 +45,7 @@ pub(crate) mod sealed {
 
 use sealed::Finish;
 
-impl<M: Mode, B: Owned> Finish<M> for B {
+impl<M: Mode, B: Movable> Finish<M> for B {
     type Held = B;
     type Failure = Failed<B>;
 

@@ -12,7 +12,7 @@ use crate::region::{Region, RegionRange};
 /// An input is only read. What a peer puts into a region meanwhile may spoil the result.
 pub trait Operand<T>: sealed::Sealed + Send + Unpin + 'static {}
 
-impl<T: Plain> Operand<T> for Vec<T> {}
+impl<T: Plain> Operand<T> for Vec<T> where Self: Unpin {}
 impl<T: Plain> Operand<T> for Buf {}
 impl<T: Plain> Operand<T> for Foreign {}
 impl<T: Plain> Operand<T> for Region {}

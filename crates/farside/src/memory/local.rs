@@ -14,7 +14,7 @@ use super::shared::{Span, SpanMut};
 /// # Safety
 /// The type must have no padding, pointers or interior mutability, and every bit pattern must be
 /// a valid value.
-pub unsafe trait Plain: Copy + Send + Sync + Unpin + 'static {}
+pub unsafe trait Plain: Copy + Send + Sync + 'static {}
 
 macro_rules! plain {
     ($($number:ty),*) => {$(
@@ -27,7 +27,7 @@ plain!(half::f16, half::bf16);
 // SAFETY: an array adds no padding.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 
-/// Bytes that an operation can read: every [`Owned`] buffer, and a slice or array of [`Plain`] values, or a `str`.
+/// Bytes that an operation can read: every [`Movable`] buffer, and a slice or array of [`Plain`] values, or a `str`.
 pub trait Source: sealed::Read {}
 impl<S: sealed::Read + ?Sized> Source for S {}
 
@@ -38,8 +38,12 @@ impl<S: sealed::Write + ?Sized> Sink for S {}
 /// A [`Source`] that an operation can own while it is in flight: a `Vec`, `Box`, `Arc` or static slice
 /// of [`Plain`] values, a `String` or a `&'static str`, a [`Buf`](crate::Buf), a [`Region`](crate::Region)
 /// or a range of one, or [`Foreign`] memory. The feature `bytes` adds `Bytes` and `BytesMut`.
-pub trait Owned: Source + sealed::Stable + Send + Unpin + 'static {}
-impl<S: sealed::Stable + Send + Unpin + 'static> Owned for S {}
+pub trait Movable: Source + sealed::Stable + Send + 'static {}
+impl<S: sealed::Stable + Send + 'static> Movable for S {}
+
+/// A [`Movable`] buffer that is also `Unpin`, as all are unless their elements are not.
+pub trait Owned: Movable + Source + sealed::Stable + Send + Unpin + 'static {}
+impl<S: Movable + Unpin> Owned for S {}
 
 /// The buffers of a started `_vectored` operation. They count as one, in their order.
 ///

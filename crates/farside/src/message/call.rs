@@ -10,7 +10,7 @@ use crate::engine::peer::PeerId;
 use crate::engine::{Engine, Started};
 use crate::error::{Failed, Result};
 use crate::lend;
-use crate::memory::local::{Owned, Source};
+use crate::memory::local::{Movable, Source};
 use crate::memory::shared::Span;
 use crate::request::Request;
 use crate::request::sealed::Finish;
@@ -25,7 +25,7 @@ pub struct Answered<B, M: Mode = Local> {
     pub reply: Message<M>,
 }
 
-impl<M: Mode, B: Owned> Finish<M> for Answered<B, M> {
+impl<M: Mode, B: Movable> Finish<M> for Answered<B, M> {
     type Held = B;
     type Failure = Failed<B>;
 
@@ -85,7 +85,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Starts a [`call`](Self::call). If the request is dropped, so is the reply.
-    pub fn start_call<B: Owned>(
+    pub fn start_call<B: Movable>(
         &self,
         handler: u16,
         header: &[u8],
@@ -136,7 +136,7 @@ impl<M: Mode> Responder<M> {
     }
 
     /// Starts a [`reply`](Self::reply). It is sent even if the request is dropped.
-    pub fn start_reply<B: Owned>(mut self, header: &[u8], payload: B) -> Request<B, M> {
+    pub fn start_reply<B: Movable>(mut self, header: &[u8], payload: B) -> Request<B, M> {
         lend::source(&self.worker, payload, begin_reply(self.envelope, &mut self.call, header))
     }
 }

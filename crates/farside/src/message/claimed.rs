@@ -10,7 +10,7 @@ use crate::engine::peer::{EndpointId, PeerId};
 use crate::engine::{Engine, Started};
 use crate::error::{Error, ErrorKind, Result};
 use crate::lend;
-use crate::memory::local::{Owned, Sink};
+use crate::memory::local::{Movable, Sink};
 use crate::memory::shared::Span;
 use crate::memory::spans::Spans;
 use crate::request::{Request, outcome};
@@ -107,7 +107,7 @@ impl<M: Mode> Message<M> {
     }
 
     /// Starts a [`recv`](Self::recv).
-    pub fn start_recv<B: Owned + Sink>(self, buffer: B) -> Request<Received<B>, M> {
+    pub fn start_recv<B: Movable + Sink>(self, buffer: B) -> Request<Received<B>, M> {
         let (worker, receive) = self.into_parts();
         lend::sink(&worker, buffer, |engine, sink| receive(engine, Spans::One(sink)))
     }

@@ -6,7 +6,7 @@ use crate::engine::peer::PeerId;
 use crate::engine::{Engine, Started};
 use crate::error::Result;
 use crate::lend;
-use crate::memory::local::{List, Owned, Sink, Source};
+use crate::memory::local::{List, Movable, Sink, Source};
 use crate::memory::spans::Spans;
 use crate::protocol::heading::Heading;
 use crate::request::Request;
@@ -20,7 +20,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Starts a [`send_vectored`](Self::send_vectored).
-    pub fn start_send_vectored<B: Owned>(&self, tag: u64, list: List<B>) -> Request<List<B>, M> {
+    pub fn start_send_vectored<B: Movable>(&self, tag: u64, list: List<B>) -> Request<List<B>, M> {
         lend::sources(&self.0.worker, list, self.begin_send(tag))
     }
 
@@ -31,7 +31,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Starts a [`recv_vectored`](Self::recv_vectored).
-    pub fn start_recv_vectored<B: Owned + Sink>(
+    pub fn start_recv_vectored<B: Movable + Sink>(
         &self,
         tag: impl Into<Tag>,
         list: List<B>,
@@ -54,7 +54,7 @@ impl<M: Mode> Worker<M> {
     }
 
     /// Starts a [`recv_vectored`](Self::recv_vectored).
-    pub fn start_recv_vectored<B: Owned + Sink>(
+    pub fn start_recv_vectored<B: Movable + Sink>(
         &self,
         tag: impl Into<Tag>,
         list: List<B>,
@@ -71,7 +71,7 @@ impl<M: Mode> Message<M> {
     }
 
     /// Starts a [`recv_vectored`](Self::recv_vectored).
-    pub fn start_recv_vectored<B: Owned + Sink>(
+    pub fn start_recv_vectored<B: Movable + Sink>(
         self,
         list: List<B>,
     ) -> Request<Received<List<B>>, M> {

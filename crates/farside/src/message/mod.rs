@@ -13,7 +13,7 @@ use crate::engine::operations::{Completion, Takes};
 use crate::engine::peer::{EndpointId, PeerId};
 use crate::error::{Failed, Result};
 use crate::lend;
-use crate::memory::local::{Owned, Sink};
+use crate::memory::local::{Movable, Sink};
 use crate::memory::shared::SpanMut;
 use crate::memory::spans::Spans;
 use crate::protocol::matching::{Label, Pattern};
@@ -100,7 +100,7 @@ pub struct Received<B> {
     pub envelope: Envelope,
 }
 
-impl<M: Mode, B: Send + Unpin + 'static> Finish<M> for Received<B> {
+impl<M: Mode, B: Send + 'static> Finish<M> for Received<B> {
     type Held = B;
     type Failure = Failed<B>;
 
@@ -150,7 +150,7 @@ pub(crate) fn recv<M: Mode>(
 }
 
 #[inline]
-pub(crate) fn start_recv<M: Mode, B: Owned + Sink>(
+pub(crate) fn start_recv<M: Mode, B: Movable + Sink>(
     worker: &Handle<M>,
     tag: Tag,
     space: u32,

@@ -14,7 +14,7 @@ use crate::memory::access::Access;
 use crate::memory::backing::Storage;
 use crate::memory::key::Key;
 use crate::memory::local::sealed::{Read, Stable};
-use crate::memory::local::{Foreign, Owned, Sink};
+use crate::memory::local::{Foreign, Movable, Sink};
 use crate::memory::shared::{Span, Window};
 use crate::sys::Mapping;
 
@@ -40,7 +40,7 @@ impl RegionBuilder {
     /// [`Foreign`] memory need not be writable here, and `&` references may cover it. So it can be a
     /// mapping of any file. That takes `unsafe` for a reason: if anyone shortens the file, or its disk
     /// fails, a peer's get ends this process with `SIGBUS`. [`Self::expose_file`] has no such risk.
-    pub fn expose_read_only(self, memory: impl Owned + Sync) -> Result<ReadOnlyRegion> {
+    pub fn expose_read_only(self, memory: impl Movable + Sync) -> Result<ReadOnlyRegion> {
         self.check_read_only()?;
         let span = memory.span();
         let (start, len) = (span.start().as_ptr(), span.len());

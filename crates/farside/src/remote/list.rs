@@ -5,7 +5,7 @@ use crate::engine::{Engine, Started, Transfer};
 use crate::error::Result;
 use crate::lend;
 use crate::memory::access::{Access, check_bounds};
-use crate::memory::local::{List, Owned, Sink, Source};
+use crate::memory::local::{List, Movable, Sink, Source};
 use crate::memory::spans::Spans;
 use crate::request::Request;
 use crate::worker::Mode;
@@ -17,7 +17,7 @@ impl<M: Mode> RemoteRegion<M> {
     }
 
     /// Starts a [`put_vectored`](Self::put_vectored).
-    pub fn start_put_vectored<B: Owned>(
+    pub fn start_put_vectored<B: Movable>(
         &self,
         offset: usize,
         list: List<B>,
@@ -31,7 +31,7 @@ impl<M: Mode> RemoteRegion<M> {
     }
 
     /// Starts a [`get_vectored`](Self::get_vectored).
-    pub fn start_get_vectored<B: Owned + Sink>(
+    pub fn start_get_vectored<B: Movable + Sink>(
         &self,
         offset: usize,
         list: List<B>,

@@ -6,7 +6,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::lend;
 use crate::memory::access::{Access, check_bounds, check_word};
 use crate::memory::atomic::{Operator, Signal};
-use crate::memory::local::{Owned, Sink, Source};
+use crate::memory::local::{Movable, Sink, Source};
 use crate::memory::mapped::Mapped;
 use crate::memory::shared::{Span, SpanMut};
 use crate::protocol::frame::Terms;
@@ -66,14 +66,14 @@ impl<M: Mode> RemoteRegion<M> {
 
     /// Starts a [`put`](Self::put).
     #[inline]
-    pub fn start_put<B: Owned>(&self, offset: usize, data: B) -> Request<B, M> {
+    pub fn start_put<B: Movable>(&self, offset: usize, data: B) -> Request<B, M> {
         let piece = whole(data.span().len(), offset);
         self.start_put_batch(data, &[piece], None)
     }
 
     /// Starts a [`put_signal`](Self::put_signal).
     #[inline]
-    pub fn start_put_signal<B: Owned>(
+    pub fn start_put_signal<B: Movable>(
         &self,
         offset: usize,
         data: B,
@@ -85,7 +85,7 @@ impl<M: Mode> RemoteRegion<M> {
 
     /// Starts a [`put_batch`](Self::put_batch).
     #[inline(always)]
-    pub fn start_put_batch<B: Owned>(
+    pub fn start_put_batch<B: Movable>(
         &self,
         data: B,
         pieces: &[Piece],
@@ -101,14 +101,14 @@ impl<M: Mode> RemoteRegion<M> {
 
     /// Starts a [`get`](Self::get).
     #[inline]
-    pub fn start_get<B: Owned + Sink>(&self, offset: usize, buffer: B) -> Request<B, M> {
+    pub fn start_get<B: Movable + Sink>(&self, offset: usize, buffer: B) -> Request<B, M> {
         let piece = whole(buffer.span().len(), offset);
         self.start_get_batch(buffer, &[piece])
     }
 
     /// Starts a [`get_batch`](Self::get_batch).
     #[inline(always)]
-    pub fn start_get_batch<B: Owned + Sink>(
+    pub fn start_get_batch<B: Movable + Sink>(
         &self,
         mut buffer: B,
         pieces: &[Piece],

@@ -30,7 +30,7 @@ use crate::engine::peer::{EndpointId, PeerId};
 use crate::error::Result;
 use crate::listener::Listener;
 use crate::memory::atomic::Until;
-use crate::memory::local::{Owned, Sink};
+use crate::memory::local::{Movable, Sink};
 use crate::message::{self, Envelope, Message, Received, Tag, USER_SPACE};
 use crate::region::Region;
 use crate::request::Request;
@@ -127,7 +127,7 @@ impl<M: Mode> Worker<M> {
     }
 
     /// Starts a [`recv`](Self::recv). If the request is dropped, its message goes to the next receive.
-    pub fn start_recv<B: Owned + Sink>(
+    pub fn start_recv<B: Movable + Sink>(
         &self,
         tag: impl Into<Tag>,
         buffer: B,
