@@ -226,7 +226,7 @@ fn driver_mappings() -> usize {
 }
 
 fn an_idle_endpoint_takes_at_most_64_kib(transport: Transport) {
-    let count = if in_lab() { 20 } else { 1000 };
+    let count = if in_lab() { 64 } else { 1000 };
     // With several rails, each has its queue pair and buffers from the start, to be there for a failover.
     Test::on(transport).set("rails", "1").run(2, |process| {
         let most = getrlimit(Resource::Nofile).maximum;

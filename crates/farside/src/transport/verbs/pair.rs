@@ -107,7 +107,7 @@ impl Pair {
             device: place,
             queue,
             id,
-            chain: SendChain::with_capacity(CHAIN),
+            chain: SendChain::with_capacity(LEAST_SENDS as usize),
             made: 0,
             signalled: 0,
             done: 0,
@@ -117,7 +117,7 @@ impl Pair {
             staging: 1,
             credit: ReceiveCredit::default(),
             receives: VecDeque::new(),
-            refill: ReceiveChain::with_capacity(CHAIN),
+            refill: ReceiveChain::with_capacity(1),
             shortages: 0,
             lacks_room: false,
             lacks_buffer: false,
@@ -302,6 +302,11 @@ impl Pair {
             let wanted =
                 u64::from(device.sizes.send_depth).min(8 * self.allowance) - self.allowance;
             self.allowance += u64::from(device.borrow_entries(self.queue, wanted as u32));
+            // Chains start short, so that an idle endpoint takes little memory.
+            if before.0 <= LEAST_SENDS.into() && self.allowance > before.0 {
+                self.post();
+                self.chain = SendChain::with_capacity(CHAIN);
+            }
         }
         if take(&mut self.lacks_buffer) {
             let more = device.borrow_buffers(MOST_STAGING.min(4 * self.staging) - self.staging);
@@ -382,6 +387,9 @@ impl Pair {
         let entries = device.borrow_entries(self.queue, wanted);
         let more = device.borrow_buffers(entries as usize);
         device.queues[self.queue].spare += entries - more.len() as u32;
+        if window == LEAST_WINDOW && self.refill.is_empty() {
+            self.refill = ReceiveChain::with_capacity(CHAIN);
+        }
         self.credit.window += more.len() as u32;
         more.into_iter().for_each(|buffer| self.add_receive(buffer));
     }
@@ -402,7 +410,7 @@ impl Pair {
     pub(super) fn add_receive(&mut self, buffer: Buffer) {
         self.refill.push(self.id | Completion::RECEIVE, buffer.piece(0, LONGEST_PIECE));
         self.receives.push_back(buffer);
-        if self.refill.len() >= CHAIN.min(self.credit.window as usize / 4) {
+        if self.refill.is_full() || self.refill.len() >= self.credit.window as usize / 4 {
             self.post_receives();
         }
     }
