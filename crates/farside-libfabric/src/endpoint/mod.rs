@@ -205,7 +205,8 @@ impl Endpoint {
 impl State {
     fn step(&mut self) -> bool {
         let event = self.events.try_next().ok().flatten();
-        let is_busy = event.is_some();
+        // An untagged message must not complete after a tagged one that was sent later.
+        let is_busy = self.take_arrivals() | event.is_some();
         match event {
             None => {}
             Some(Event::Dialled(dial, link)) => self.on_dialled(dial, link),
@@ -218,7 +219,7 @@ impl State {
             Some(Event::OperandsCame(source)) => self.apply_atomics(source),
             Some(Event::Ended(report, result)) => self.end(report, result),
         }
-        self.take_arrivals() || is_busy
+        is_busy
     }
 
     /// True if there were any.

@@ -111,7 +111,7 @@ impl<E, M: Mode> CompletionQueue<E, M> {
         })
     }
 
-    /// The next event, if a request has ended. It advances the worker, and never sleeps.
+    /// The next event, if a request has ended. It advances the worker, runs the handlers that are due, and never sleeps.
     pub fn try_next(&self) -> Result<Option<E>> {
         let mut engine = self.worker.enter()?;
         let mut next = engine.dequeue(self.number);
@@ -121,12 +121,12 @@ impl<E, M: Mode> CompletionQueue<E, M> {
         }
         let has_calls = engine.has_calls();
         drop(engine);
-        if let Next::Ended(index) = next {
-            return Ok(self.event(index));
-        } else if has_calls {
+        // It is made first, so that a handler's panic leaves no entry behind.
+        let event = if let Next::Ended(index) = next { self.event(index) } else { None };
+        if has_calls {
             run_calls::<M>(&self.worker);
         }
-        Ok(None)
+        Ok(event)
     }
 
     /// Waits for the next event. `None` if the queue is empty.
