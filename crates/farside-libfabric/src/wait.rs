@@ -46,7 +46,7 @@ impl Bound {
 
 pub struct Waiters {
     pub endpoints: Bound,
-    bell: Bell,
+    wake_up: WakeUp,
     sleepers: AtomicUsize,
     idle_polls: AtomicU32,
 }
@@ -54,7 +54,7 @@ pub struct Waiters {
 impl Waiters {
     pub fn new() -> Result<Self> {
         let (endpoints, sleepers, idle_polls) = Default::default();
-        Ok(Self { endpoints, bell: Bell::new()?, sleepers, idle_polls })
+        Ok(Self { endpoints, wake_up: WakeUp::new()?, sleepers, idle_polls })
     }
 
     /// Takes each endpoint one step on. True if any had something to do.
@@ -74,7 +74,7 @@ impl Waiters {
 
     pub fn wake(&self) {
         if self.sleepers.load(SeqCst) > 0 {
-            self.bell.ring();
+            self.wake_up.ring();
         }
     }
 
@@ -96,7 +96,7 @@ impl Waiters {
                     self.endpoints.list().iter().flat_map(|it| it.worker()).collect();
                 self.sleepers.fetch_add(1, SeqCst);
                 let mut was_ready = false;
-                self.bell.sleep(&workers, left.min(LONGEST_SLEEP), || {
+                self.wake_up.sleep(&workers, left.min(LONGEST_SLEEP), || {
                     self.poll() || {
                         was_ready = is_ready();
                         was_ready
@@ -111,9 +111,9 @@ impl Waiters {
     }
 }
 
-pub struct Bell(OwnedFd);
+pub struct WakeUp(OwnedFd);
 
-impl Bell {
+impl WakeUp {
     pub fn new() -> Result<Self> {
         let made = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         made.map(Self).map_err(|cause| system("make an eventfd", cause))
@@ -142,7 +142,7 @@ impl Bell {
     }
 }
 
-impl Wake for Bell {
+impl Wake for WakeUp {
     fn wake(self: Arc<Self>) {
         self.ring();
     }

@@ -15,7 +15,7 @@ use crate::domain::Domain;
 use crate::error::{Result, logged, system};
 use crate::name::Name;
 use crate::sys::with_signals_blocked;
-use crate::wait::Bell;
+use crate::wait::WakeUp;
 
 /// A program that has registered memory, and has not polled for this long, is served by the thread.
 const PATIENCE: Duration = Duration::from_millis(10);
@@ -24,7 +24,7 @@ const IDLE: Duration = Duration::from_millis(200);
 
 pub struct Background {
     thread: JoinHandle<()>,
-    bell: Arc<Bell>,
+    wake_up: Arc<WakeUp>,
     is_stopped: Arc<AtomicBool>,
 }
 
@@ -44,22 +44,22 @@ impl Background {
         domain: &Arc<Domain>,
         listener: Listener<Shared>,
     ) -> Result<Self> {
-        let (bell, is_stopped) = (Arc::new(Bell::new()?), Arc::new(AtomicBool::new(false)));
-        let own = (endpoint.clone(), domain.clone(), bell.clone(), is_stopped.clone());
+        let (wake_up, is_stopped) = (Arc::new(WakeUp::new()?), Arc::new(AtomicBool::new(false)));
+        let own = (endpoint.clone(), domain.clone(), wake_up.clone(), is_stopped.clone());
         let work = move || run(&own.0, &own.1, &listener, &own.2, &own.3);
         let thread = with_signals_blocked(|| {
             std::thread::Builder::new().name("farside-fi".into()).spawn(work)
         });
         Ok(Self {
             thread: thread.map_err(|cause| system("start a thread", cause))?,
-            bell,
+            wake_up,
             is_stopped,
         })
     }
 
     pub fn stop(self) {
         self.is_stopped.store(true, Relaxed);
-        self.bell.ring();
+        self.wake_up.ring();
         _ = self.thread.join();
     }
 }
@@ -68,10 +68,10 @@ fn run(
     endpoint: &Endpoint,
     domain: &Domain,
     listener: &Listener<Shared>,
-    bell: &Arc<Bell>,
+    wake_up: &Arc<WakeUp>,
     is_stopped: &AtomicBool,
 ) {
-    let (waker, mut incoming) = (Waker::from(bell.clone()), listener.start_incoming());
+    let (waker, mut incoming) = (Waker::from(wake_up.clone()), listener.start_incoming());
     while !is_stopped.load(Relaxed) {
         if let Poll::Ready(caller) = Pin::new(&mut incoming).poll(&mut Context::from_waker(&waker))
         {
@@ -85,11 +85,11 @@ fn run(
             }
             incoming = listener.start_incoming();
         } else if domain.registrations().is_empty() {
-            bell.sleep(&[], IDLE, || false);
+            wake_up.sleep(&[], IDLE, || false);
         } else if endpoint.was_polled.swap(false, Relaxed) {
-            bell.sleep(&[], PATIENCE, || false);
+            wake_up.sleep(&[], PATIENCE, || false);
         } else {
-            bell.sleep(endpoint.worker().as_slice(), IDLE, || endpoint.step());
+            wake_up.sleep(endpoint.worker().as_slice(), IDLE, || endpoint.step());
         }
     }
 }

@@ -169,7 +169,7 @@ fn callers_killed_during_set_up_leave_nothing_behind() {
         let other = process.peer(1 - process.rank);
         if process.rank == 0 {
             let worker = process.context().worker().unwrap();
-            // A worker keeps its door from the first peer on.
+            // A worker keeps its doorbell from the first peer on.
             connect_within(process, &worker, &worker).unwrap().0.close().unwrap();
             let (before, listener) = (Holdings::now(), process.listen(&worker));
             let last = loop {
