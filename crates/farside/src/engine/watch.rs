@@ -21,8 +21,8 @@ use crate::transport::io::Io;
 
 /// Only a signal wakes a sleeper. For other writes, it looks again after pauses that grow between these.
 const PAUSES: (Duration, Duration) = (Duration::from_micros(50), Duration::from_millis(20));
-/// A pause is many times as long as the look at all words that follows it.
-const PAUSE_PER_WORD: Duration = Duration::from_nanos(100);
+/// With many words, a pause is this many times as long as a look at all, so that other work goes on.
+const PAUSE_PER_LOOK: u32 = 10;
 const WORDS_PER_POLL: usize = 64;
 
 /// Ordered so that the waits which one value ends are a few ranges.
@@ -56,6 +56,8 @@ pub(super) struct Watches {
     /// Whether a region lacks its sleeper.
     is_deaf: bool,
     pause: Duration,
+    /// How long the last look at many words took.
+    look: Duration,
     next_look: Option<Instant>,
 }
 
@@ -142,6 +144,9 @@ impl Watches {
         }
         self.positions.remove(&id);
         self.words.swap_remove(position);
+        if self.words.len() == WORDS_PER_POLL {
+            self.look = Duration::ZERO;
+        }
         if let Some(moved) = self.words.get(position) {
             self.positions.insert(moved.memory.word_id(moved.offset), position);
         }
@@ -182,7 +187,7 @@ impl Watches {
     }
 
     fn plan_look(&mut self, io: &mut Io) {
-        let pause = self.pause.max(PAUSE_PER_WORD * self.words.len() as u32).min(PAUSES.1);
+        let pause = self.pause.max(self.look * PAUSE_PER_LOOK);
         let when = Instant::now() + pause;
         io.wake_at(*self.next_look.insert(self.next_look.map_or(when, |due| due.min(when))));
     }
@@ -199,11 +204,13 @@ impl Watches {
             return false;
         }
         self.pause = (self.pause * 2).min(PAUSES.1);
+        let (start, has_ended) = (Instant::now(), self.check_all(operations));
         // Polls may be too rare to get round.
         if self.words.len() > WORDS_PER_POLL {
+            self.look = start.elapsed();
             self.plan_look(io);
         }
-        self.check_all(operations)
+        has_ended
     }
 }
 

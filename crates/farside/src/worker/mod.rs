@@ -150,7 +150,7 @@ impl<M: Mode> Worker<M> {
 
     /// Waits for the aligned 64-bit word at `offset` of a local region, and returns its value.
     ///
-    /// A [`Signal`](crate::Signal) wakes it at once, and any other write within 20 ms. To have it end
+    /// A [`Signal`](crate::Signal) wakes it at once, and any other write within 20 ms, or later if very many words are awaited. To have it end
     /// if the writer is lost, use [`Endpoint::wait_until`].
     #[inline]
     pub fn wait_until(&self, region: &Region, offset: usize, until: Until) -> Result<u64> {
