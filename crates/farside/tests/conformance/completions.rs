@@ -208,7 +208,8 @@ fn a_worker_flushes_all_its_endpoints(transport: Transport) {
         process.peer(2).stop();
         put(2);
         let flush = worker.start_flush();
-        assert!(!flush.done_within(MOMENT));
+        // An adapter needs no CPU of the peer's.
+        assert!(transport == Transport::Verbs || !flush.done_within(MOMENT));
         process.peer(2).resume();
         block_on(flush).unwrap();
         process.barrier();
