@@ -135,8 +135,11 @@ fn many_busy_endpoints_that_fail_never_overrun_their_completion_queue() {
         (listener.accept().unwrap(), connecting.wait().unwrap().unpack(&region.key()).unwrap())
     };
     let links = Vec::from_iter((0..40).map(|_| open()));
+    // Once it is registered, no get waits for that while another passes it.
+    let sink = client.context.region(555, Access::NONE).unwrap();
+    links[0].1.start_get(0, sink.range(..8).unwrap()).wait().unwrap();
     let flood = |remote: &farside::RemoteRegion| {
-        let get = |len| remote.start_get(0, client.context.buf(len).unwrap());
+        let get = |len| remote.start_get(0, sink.range(..len).unwrap());
         // This device never answers the first, so the rest stay outstanding.
         Vec::from_iter([555].into_iter().chain([8; 150]).map(get))
     };
