@@ -148,3 +148,12 @@ fn it_starts_its_own_ranks_on_verbs() {
         .rows();
     assert_rows(&rows, &["put_latency", "barrier"], "verbs", 2);
 }
+
+#[test]
+fn ranks_that_all_finish_leave_without_a_warning() {
+    for ranks in ["2", "8"] {
+        let outcome = bench(&["barrier", "--ranks", ranks]);
+        assert_rows(&outcome.rows(), &["barrier"], "shm", ranks.parse().unwrap());
+        assert!(!outcome.stderr.contains("gave up"), "{}", outcome.stderr);
+    }
+}

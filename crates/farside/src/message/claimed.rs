@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::{Envelope, Received, Responder, Tag, USER_SPACE};
+use super::{Envelope, Received, Responder, Tag};
 use crate::endpoint::Endpoint;
 use crate::engine::operations::{Output, Takes};
 use crate::engine::peer::{EndpointId, PeerId};
@@ -13,6 +13,7 @@ use crate::lend;
 use crate::memory::local::{Movable, Sink};
 use crate::memory::shared::Span;
 use crate::memory::spans::Spans;
+use crate::protocol::matching::USER_SPACE;
 use crate::request::{Request, outcome};
 use crate::worker::{Handle, Local, Mode, Worker};
 

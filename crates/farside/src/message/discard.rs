@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Tag, USER_SPACE};
+use super::Tag;
 use crate::engine::Selection;
 use crate::engine::peer::{EndpointId, PeerId};
 use crate::error::Result;
+use crate::protocol::matching::USER_SPACE;
 use crate::worker::{Mode, Worker};
 
 /// Which messages [`Worker::discard`] drops: those that meet all its conditions.

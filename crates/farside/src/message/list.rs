@@ -1,6 +1,6 @@
 //! Messages that lie in several buffers, at either end.
 
-use super::{Envelope, Message, Received, Tag, USER_SPACE};
+use super::{Envelope, Message, Received, Tag};
 use crate::endpoint::Endpoint;
 use crate::engine::peer::PeerId;
 use crate::engine::{Engine, Started};
@@ -9,6 +9,7 @@ use crate::lend;
 use crate::memory::local::{List, Movable, Sink, Source};
 use crate::memory::spans::Spans;
 use crate::protocol::heading::Heading;
+use crate::protocol::matching::USER_SPACE;
 use crate::request::Request;
 use crate::worker::{Mode, Worker};
 

@@ -16,17 +16,10 @@ use crate::lend;
 use crate::memory::local::{Movable, Sink};
 use crate::memory::shared::SpanMut;
 use crate::memory::spans::Spans;
-use crate::protocol::matching::{Label, Pattern};
+use crate::protocol::matching::{Label, Pattern, USER_SPACE};
 use crate::request::Request;
 use crate::request::sealed::Finish;
 use crate::worker::{Handle, Mode};
-
-/// Teams keep their tags in other spaces.
-pub(crate) const USER_SPACE: u32 = 0;
-/// Those of teams: for the data of collectives, for news of failures, and for setting a team up.
-pub(crate) const COLLECTIVE_SPACE: u32 = 1;
-pub(crate) const NOTICE_SPACE: u32 = 2;
-pub(crate) const FORMING_SPACE: u32 = 3;
 
 /// Which messages a receive takes. A plain `u64` stands for exactly that tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,6 +6,13 @@ use super::chains::Chains;
 /// The source of a pattern that takes messages from every peer.
 pub(crate) const ANY_PEER: u64 = 0;
 
+/// Teams keep their tags in other spaces.
+pub(crate) const USER_SPACE: u32 = 0;
+/// Those of teams: for the data of collectives, for news of failures, and for setting a team up.
+pub(crate) const COLLECTIVE_SPACE: u32 = 1;
+pub(crate) const NOTICE_SPACE: u32 = 2;
+pub(crate) const FORMING_SPACE: u32 = 3;
+
 /// Waiting messages are indexed for this many masks at a time.
 const MOST_INDEXES: usize = 16;
 

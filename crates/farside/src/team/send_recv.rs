@@ -4,7 +4,8 @@ use super::Team;
 use crate::error::Result;
 use crate::lend;
 use crate::memory::local::{Sink, Source};
-use crate::message::{Envelope, Tag, USER_SPACE};
+use crate::message::{Envelope, Tag};
+use crate::protocol::matching::USER_SPACE;
 use crate::worker::Shared;
 
 impl Team {

@@ -14,7 +14,7 @@ use crate::collective::signature::mix;
 use crate::collective::topology::Topology;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::key::Key;
-use crate::message::FORMING_SPACE;
+use crate::protocol::matching::FORMING_SPACE;
 use crate::team::failure::notice::MOST_SHRINKING;
 
 /// No key is longer.

@@ -15,7 +15,8 @@ use crate::engine::Engine;
 use crate::engine::operations::OperationId;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lend::without_unwinding;
-use crate::message::{COLLECTIVE_SPACE, Tag};
+use crate::message::Tag;
+use crate::protocol::matching::COLLECTIVE_SPACE;
 use crate::worker::Shared;
 
 #[derive(Clone, Copy, PartialEq, Eq)]

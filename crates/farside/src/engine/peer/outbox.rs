@@ -15,6 +15,7 @@ use crate::memory::spans::Spans;
 use crate::protocol::credit::{Credit, Short, UNPAID_OFFERS, cost, offer_cost};
 use crate::protocol::frame::{Header, Kind, MOST_OFFERS, Refusal};
 use crate::protocol::heading::{Allowance, Class, Heading, Offer};
+use crate::protocol::matching::NOTICE_SPACE;
 use crate::protocol::violation;
 use crate::transport::io::Io;
 use crate::transport::slice::Taken;
@@ -388,14 +389,20 @@ impl Peer {
         for operation in queued.chain(
             self.outbox.held_back.take().into_iter().flat_map(|held| held.into_unannounced()),
         ) {
-            count += usize::from(operations.pending(operation).is_some());
+            count += usize::from(is_missed(operation, operations));
             operations.fail(operation, error.clone());
         }
         let open = self.outbox.offers.iter().filter(|(_, offered)| !offered.is_accepted);
         for offer in open.map(|(offer, _)| offer as u32).collect::<Vec<_>>() {
-            count += 1;
+            count +=
+                usize::from(is_missed(self.outbox.offers[offer as usize].operation, operations));
             self.drop_offer(offer, Some(error.clone()), operations, io);
         }
         count
     }
+}
+
+/// Whether a send is one that a peer which has closed should have taken. A team's news is of no use to a rank that has left.
+fn is_missed(send: OperationId, operations: &Operations) -> bool {
+    operations.peek(send).is_some_and(|send| send.label.space != NOTICE_SPACE)
 }

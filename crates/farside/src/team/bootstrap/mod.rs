@@ -30,7 +30,7 @@ use super::wire::malformed;
 use crate::context::Context;
 use crate::endpoint::Endpoint;
 use crate::error::{Error, ErrorKind, Result};
-use crate::message::FORMING_SPACE;
+use crate::protocol::matching::FORMING_SPACE;
 use crate::request::{Outcome, Request};
 use crate::sys::deadline::Deadline;
 use crate::worker::Shared;

@@ -8,7 +8,7 @@ use super::manager::{Event, Inbox};
 use crate::endpoint::Endpoint;
 use crate::engine::operations::OperationId;
 use crate::error::{Error, Result};
-use crate::message::NOTICE_SPACE;
+use crate::protocol::matching::NOTICE_SPACE;
 use crate::sys::lock;
 use crate::team::failure::agreement::Agreement;
 use crate::team::failure::notice::Notice;
