@@ -32,7 +32,7 @@ impl<T: Clone> Heap<T> {
     }
 }
 
-fn vector<T: Clone>(value: T, count: usize) -> Result<Vec<T>> {
+pub fn vector<T: Clone>(value: T, count: usize) -> Result<Vec<T>> {
     let mut all = Vec::new();
     let no_room = |cause| {
         Failure::cannot(

@@ -1,5 +1,6 @@
 //! `farside bench`: measures through the public, safe API, with default settings.
 
+mod application;
 mod buffer;
 mod collective;
 mod messages;
@@ -11,7 +12,9 @@ mod plot;
 mod report;
 mod timing;
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
 
 use farside::{Buf, Context, ErrorKind, Team, Transport};
 
@@ -39,7 +42,7 @@ pub struct Args {
     #[arg(long)]
     no_pin: bool,
     /// Wait here for one client, which chooses the tests
-    #[arg(long, value_name = "ADDR", conflicts_with_all = ["connect", "tests", "plot"])]
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["connect", "tests", "patterns", "plot"])]
     listen: Option<String>,
     /// Measure against a `farside bench --listen`
     #[arg(long, value_name = "ADDR")]
@@ -50,6 +53,9 @@ pub struct Args {
     /// Print one JSON object for each row
     #[arg(long)]
     json: bool,
+    /// For bench/compare.py: each rank reads its rows from the pipe that has its number in this folder
+    #[arg(long, hide = true, value_name = "FOLDER")]
+    rows_from: Option<PathBuf>,
 }
 
 pub fn run(args: &Args) -> Result {
@@ -78,7 +84,11 @@ pub fn run(args: &Args) -> Result {
     }
     let options = args.options.of_rank(&team, leader)?;
     let mut report = (team.rank() == leader).then(|| Report::new(options.rows().len(), args.json));
-    measure_all(&team, leader, &options, report.as_mut())
+    let rows: Box<dyn Iterator<Item = _>> = match &args.rows_from {
+        Some(folder) => Box::new(rows_from(&folder.join(team.rank().to_string()))?),
+        None => Box::new(options.rows().into_iter().map(Ok)),
+    };
+    measure_all(&team, leader, &options, rows, report.as_mut())
         .inspect_err(|_| team.abort("its benchmark failed"))?;
     match (report.map(Report::finish), &args.plot) {
         (Some(rows), Some(path)) => plot::draw(&rows, path),
@@ -104,27 +114,39 @@ fn await_client(context: &Context, address: &str) -> Result<Team> {
     }
 }
 
+/// A row for each line. Between rows the rank sleeps in a read, and leaves the CPUs to other jobs.
+fn rows_from(path: &Path) -> Result<impl Iterator<Item = Result<(Test, usize)>> + use<>> {
+    let file = File::open(path);
+    let file = file.map_err(|cause| Failure::cannot(format_args!("open {path:?}"), cause))?;
+    Ok(BufReader::new(file).lines().map(|line| {
+        let line = line.map_err(|cause| Failure::cannot("read the next row", cause))?;
+        options::row(&line).map_err(|why| Failure::Usage(format!("{line:?} is no row: {why}")))
+    }))
+}
+
 fn measure_all(
     team: &Team,
     leader: usize,
     options: &Options,
+    rows: impl Iterator<Item = Result<(Test, usize)>>,
     mut report: Option<&mut Report>,
 ) -> Result {
-    let rows = options.rows();
     // Launchers fill one host before the next, so the last rank is the farthest.
     let partner = if leader == 0 { team.size() - 1 } else { 0 };
     let transport = (team.rank() == leader)
         .then(|| team.endpoint(partner))
         .transpose()?
         .map(|endpoint| endpoint.transport());
-    let wants_pair = rows.iter().any(|(test, _)| !test.is_collective());
+    let wants_pair = options.rows().iter().any(|(test, _)| !test.is_collective());
     let pair =
         wants_pair.then(|| Pair::form(team, leader, partner, options)).transpose()?.flatten();
     // A hypervisor can take some tenths of a second to give busy virtual CPUs a core each.
     collective::time(team, options.seconds.min(0.25) * 2.0, |_| Ok(team.barrier()?))?;
-    for (test, len) in rows {
+    for row in rows {
+        let (test, len) = row?;
         report.as_deref().inspect(|report| report.begin(test, len));
         let timing = match (&pair, options.memory) {
+            _ if test.is_pattern() => application::measure(team, test, len, options)?,
             _ if test.is_collective() => collective::measure(team, test, len, options)?,
             (Some(pair), Memory::Heap) => pair.measure_test::<Heap<u8>>(test, len)?,
             (Some(pair), Memory::Registered) => pair.measure_test::<Buf>(test, len)?,

@@ -12,9 +12,13 @@ const MIB: usize = 1 << 20;
 /// The choices that all ranks must share.
 #[derive(Debug, clap::Args, Serialize, Deserialize)]
 pub struct Options {
-    /// The tests to run. With none, a short tour of all
+    /// The tests to run. With none, a short tour of all but the application patterns
     #[arg(value_name = "TEST")]
     tests: Vec<Test>,
+    /// Run the application patterns, which are the tests from halo on. Each writes its data before a call and reads it after
+    #[arg(long, conflicts_with = "tests")]
+    #[serde(default)]
+    patterns: bool,
     /// Sizes in bytes, as in 8,4K,1M. By default a few that suit each test
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = size)]
     sizes: Vec<usize>,
@@ -46,7 +50,7 @@ pub enum Memory {
     Registered,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, ValueEnum, Serialize, Deserialize)]
 #[value(rename_all = "snake_case")]
 #[serde(rename_all = "snake_case")]
 pub enum Test {
@@ -80,6 +84,36 @@ pub enum Test {
     Allgather,
     /// An alltoall of this many bytes to each rank
     Alltoall,
+    /// Two receives and two sends to the neighbours in a ring, started and then awaited
+    Halo,
+    /// 32 receives and 32 sends around a ring, started and then awaited
+    Window,
+    /// 32 requests from each rank to rank 0, with 8 unanswered at a time
+    RequestReply,
+    /// An allreduce whose data is written before and read after, as in all patterns
+    TouchedAllreduce,
+    /// The same for a broadcast
+    TouchedBroadcast,
+    /// The same for an allgather
+    TouchedAllgather,
+    /// The same for an alltoall
+    TouchedAlltoall,
+    /// A sum of f32 to a rotating root
+    Reduce,
+    /// A gather of this many bytes from each rank to a rotating root
+    Gather,
+    /// A scatter of this many bytes to each rank from a rotating root
+    Scatter,
+    /// A sum of f32 of which each rank gets this many bytes
+    ReduceScatter,
+    /// An allgather of blocks from a half to one and a half times this size
+    Allgatherv,
+    /// An alltoall of such blocks
+    Alltoallv,
+    /// An allreduce that is started and then awaited
+    StartedAllreduce,
+    /// The same for an alltoall
+    StartedAlltoall,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,11 +128,13 @@ impl Test {
         self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
     }
 
+    /// Whether all ranks take part, and not only two.
     pub fn is_collective(self) -> bool {
-        matches!(
-            self,
-            Self::Barrier | Self::Allreduce | Self::Broadcast | Self::Allgather | Self::Alltoall
-        )
+        self >= Self::Barrier
+    }
+
+    pub fn is_pattern(self) -> bool {
+        self >= Self::Halo
     }
 
     pub fn unit(self) -> Unit {
@@ -117,7 +153,8 @@ impl Test {
             (Self::Barrier, _) => vec![0],
             (Self::FetchAddLatency, _) => vec![8],
             (Self::Allreduce, []) => vec![8, 4 * KIB, MIB],
-            (Self::Allreduce, _) => {
+            (_, []) if self.is_pattern() => vec![24, 3000, 100_000],
+            _ if self == Self::Allreduce || self.is_pattern() => {
                 wanted.iter().map(|len| len.next_multiple_of(size_of::<f32>())).collect()
             }
             (_, [_, ..]) => wanted.to_vec(),
@@ -144,10 +181,14 @@ impl Unit {
 impl Options {
     /// Each test with each of its sizes.
     pub fn rows(&self) -> Vec<(Test, usize)> {
-        let tests = if self.tests.is_empty() { Test::value_variants() } else { &self.tests };
+        let mut tests = self.tests.clone();
+        if tests.is_empty() {
+            let all = Test::value_variants().iter();
+            tests.extend(all.filter(|test| test.is_pattern() == self.patterns));
+        }
         tests
-            .iter()
-            .flat_map(|&test| test.sizes(&self.sizes).into_iter().map(move |len| (test, len)))
+            .into_iter()
+            .flat_map(|test| test.sizes(&self.sizes).into_iter().map(move |len| (test, len)))
             .collect()
     }
 
@@ -162,6 +203,13 @@ impl Options {
         team.broadcast(&mut text, leader)?;
         serde_json::from_slice(&text).map_err(unreadable)
     }
+}
+
+/// Reads a test and a size, as in `halo 3000`.
+pub fn row(line: &str) -> Result<(Test, usize), String> {
+    let (test, len) = line.split_once(' ').ok_or("give a test and a size")?;
+    let test = Test::from_str(test, false)?;
+    Ok((test, test.sizes(&[size(len)?])[0]))
 }
 
 fn size(text: &str) -> Result<usize, String> {

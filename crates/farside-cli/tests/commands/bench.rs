@@ -18,6 +18,23 @@ pub const PAIR_TESTS: [&str; 10] = [
     "touched_bandwidth",
 ];
 pub const COLLECTIVES: [&str; 5] = ["barrier", "allreduce", "broadcast", "allgather", "alltoall"];
+const PATTERNS: [&str; 15] = [
+    "halo",
+    "window",
+    "request_reply",
+    "touched_allreduce",
+    "touched_broadcast",
+    "touched_allgather",
+    "touched_alltoall",
+    "reduce",
+    "gather",
+    "scatter",
+    "reduce_scatter",
+    "allgatherv",
+    "alltoallv",
+    "started_allreduce",
+    "started_alltoall",
+];
 
 fn bench(args: &[&str]) -> Outcome {
     Outcome::of(farside(&QUICK).args(args))
@@ -71,6 +88,39 @@ fn collectives_are_checked_on_any_number_of_ranks() {
             .expect(0, &[])
             .rows();
     assert_rows(&rows, &COLLECTIVES, "shm", 3);
+}
+
+#[test]
+fn the_patterns_move_the_right_data_on_each_transport() {
+    for (transport, ranks, sizes) in
+        [("shm", 2, "0,22,70001"), ("shm", 5, "22,3000"), ("tcp", 3, "22,70001")]
+    {
+        let count = ranks.to_string();
+        let args = ["--transport", transport, "--ranks", &count, "--sizes", sizes];
+        let rows = bench(&[&["--patterns", "--verify"], &args[..]].concat()).expect(0, &[]).rows();
+        assert_rows(&rows, &PATTERNS, transport, ranks);
+        assert!(rows.iter().any(|row| row["bytes"] == 24), "sizes are whole elements");
+    }
+}
+
+#[test]
+fn the_patterns_run_unchecked_too() {
+    let rows = bench(&["--patterns", "--sizes", "100"]).expect(0, &[]).rows();
+    assert_rows(&rows, &PATTERNS, "shm", 2);
+}
+
+#[test]
+fn each_rank_can_read_its_rows_from_a_file() {
+    let folder = format!("{}/rows-{}", env!("CARGO_TARGET_TMPDIR"), std::process::id());
+    std::fs::create_dir_all(&folder).unwrap();
+    let run = |rows: &str| {
+        (0..2).for_each(|rank| std::fs::write(format!("{folder}/{rank}"), rows).unwrap());
+        bench(&["--rows-from", &folder])
+    };
+    let rows = run("halo 100\nlatency 8\n").expect(0, &[]).rows();
+    assert_rows(&rows, &["halo", "latency"], "shm", 2);
+    assert_has(run("halo\n").stderr, &["a test and a size"]);
+    std::fs::remove_dir_all(&folder).unwrap();
 }
 
 #[test]
