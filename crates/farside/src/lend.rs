@@ -167,7 +167,8 @@ impl<M: Mode, B: Movable> Finish<M> for List<B> {
 
 /// A buffer whose bytes an operation may be using. Moving a bare `Box` would assert that nothing else
 /// points into it.
-pub(crate) struct InFlight<B>(std::mem::MaybeUninit<B>);
+#[expect(missing_debug_implementations, reason = "public only in name, for sealed traits")]
+pub struct InFlight<B>(std::mem::MaybeUninit<B>);
 
 impl<B> InFlight<B> {
     #[inline(always)]

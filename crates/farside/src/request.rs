@@ -15,7 +15,7 @@ use crate::lend::{InFlight, without_unwinding};
 use crate::memory::local::Movable;
 use crate::worker::calls::{Callback, run_calls};
 use crate::worker::wait::{Pace, wait_for};
-use crate::worker::{Handle, Keepable, Local, Mode};
+use crate::worker::{Handle, Keep, Keepable, Local, Mode};
 
 /// What a [`Request`] gives.
 pub trait Outcome<M: Mode>: sealed::Finish<M, Failure = Self::Error> {
@@ -206,11 +206,9 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
             }
             _ => return,
         };
-        let parts = self.flight.take().map(|(_, held)| held);
-        self.worker.set_callback(
-            operation,
-            smallbox!(Pending::<T, M, _> { held: parts, callback: Some(callback) }),
-        );
+        if let Some((_, held)) = self.flight.take() {
+            self.worker.set_callback(operation, Keep::<M>::keep_callback::<T>(callback, held));
+        }
     }
 
     pub(crate) fn is_of(&self, worker: &Handle<M>) -> bool {
@@ -356,9 +354,15 @@ impl<T: Outcome<M>, M: Mode> fmt::Debug for Request<T, M> {
     }
 }
 
-struct Pending<T: Outcome<M>, M: Mode, F> {
+pub(crate) struct Pending<T: Outcome<M>, M: Mode, F> {
     held: Option<InFlight<T::Held>>,
     callback: Option<F>,
+}
+
+impl<T: Outcome<M>, M: Mode, F> Pending<T, M, F> {
+    pub(crate) fn new(held: InFlight<T::Held>, callback: F) -> Self {
+        Self { held: Some(held), callback: Some(callback) }
+    }
 }
 
 impl<T: Outcome<M>, M: Mode, F: FnOnce(Result<T, T::Error>)> Callback<M> for Pending<T, M, F> {

@@ -29,11 +29,7 @@ const LAYERS: &[&[&str]] = &[
 /// The only modules that may lift the lint against `unsafe`. Look for a safe interface in one of them before adding another.
 const UNSAFE: &[&str] = &[
     "collective::lend",
-    "collective::located",
-    "collective::segment::memory",
-    "engine::entry",
-    "engine::inbound",
-    "engine::inbox::dropped",
+    "engine::lend",
     "lend",
     "memory::allocator",
     "memory::backing",
@@ -45,6 +41,7 @@ const UNSAFE: &[&str] = &[
     "memory::interleave",
     "memory::local",
     "memory::mapped",
+    "memory::owned",
     "memory::reduce",
     "memory::registry",
     "memory::shared",
@@ -58,7 +55,6 @@ const UNSAFE: &[&str] = &[
     "transport::verbs::buffers",
     "transport::verbs::pair",
     "transport::verbs::slices::start",
-    "worker::inner",
 ];
 
 /// Modules and files that exist only for tests and fuzzers, and may use anything.

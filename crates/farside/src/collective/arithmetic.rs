@@ -7,10 +7,11 @@ use std::ops;
 
 use half::{bf16, f16};
 
-use super::element::{Element, ElementType};
-use super::located::Located;
+use super::element::ElementType;
 use super::operator::Op;
+use crate::memory::element::Element;
 use crate::memory::local::Plain;
+use crate::memory::located::Located;
 use crate::memory::reduce::{Kernel, Rule, combine_with};
 use crate::memory::shared::{Span, SpanMut};
 

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use super::call::Recipe;
 use super::element::ElementType;
-use super::located::Located;
 use super::operator::Operator;
 use super::operator::sealed::Reducer;
 use super::shape::{Counts, Displacements};
 use super::signature::Purpose;
 use crate::config::algorithms::Kind;
 use crate::memory::local::Plain;
+use crate::memory::located::Located;
 
 /// What a team is to do with elements of type `T`: a description for [`Team::run`](crate::Team::run),
 /// [`Team::start`](crate::Team::start) and [`Team::plan`](crate::Team::plan).

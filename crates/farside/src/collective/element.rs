@@ -1,48 +1,13 @@
-//! The numbers that the built-in operators work on.
+//! The types of the numbers that the built-in operators work on, as values.
 
 use std::any::TypeId;
 use std::fmt;
 
 use half::{bf16, f16};
 
-use crate::memory::local::Plain;
-
-/// A number that [`Op`](crate::Op) can reduce: an integer of 8 to 64 bits, `usize`, `isize`, `f16`, `bf16`, `f32` or `f64`.
-pub trait Element: Plain + sealed::Sealed {}
-
-mod sealed {
-    pub trait Sealed {
-        /// Its bytes, and then zeros.
-        fn to_word(self) -> [u8; 8];
-        fn from_word(word: [u8; 8]) -> Self;
-    }
-}
-
-macro_rules! numbers {
-    ($($number:ty),*) => {$(
-        impl sealed::Sealed for $number {
-            #[inline]
-            fn to_word(self) -> [u8; 8] {
-                let mut word = [0; 8];
-                word[..size_of::<Self>()].copy_from_slice(&self.to_ne_bytes());
-                word
-            }
-
-            #[inline]
-            fn from_word(word: [u8; 8]) -> Self {
-                Self::from_ne_bytes(std::array::from_fn(|at| word[at]))
-            }
-        }
-
-        impl Element for $number {}
-    )*};
-}
-
-numbers!(usize, isize);
-
 macro_rules! elements {
     ($($variant:ident $number:ident),*) => {
-        /// An [`Element`] type as a value, for programs that learn it at run time.
+        /// An [`Element`](crate::Element) type as a value, for programs that learn it at run time.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum ElementType {
@@ -84,8 +49,6 @@ macro_rules! elements {
                 })
             }
         }
-
-        numbers!($($number),*);
     };
 }
 

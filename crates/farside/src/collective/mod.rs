@@ -15,7 +15,6 @@ mod executor;
 pub(crate) mod group;
 pub(crate) mod history;
 pub(crate) mod lend;
-pub(crate) mod located;
 pub(crate) mod operand;
 pub(crate) mod operator;
 mod position;

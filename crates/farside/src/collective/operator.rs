@@ -3,9 +3,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::element::{Element, ElementType};
-use super::located::Located;
+use super::element::ElementType;
+use crate::memory::element::Element;
 use crate::memory::local::Plain;
+use crate::memory::located::Located;
 use crate::memory::reduce::combine_with;
 use crate::memory::shared::{Span, SpanMut};
 

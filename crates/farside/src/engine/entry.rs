@@ -1,9 +1,6 @@
 //! Entering and leaving an engine.
 
-#![allow(unsafe_code, reason = "an owner enters its engine without a lock")]
-
-use std::mem::{ManuallyDrop, take};
-use std::ops::{Deref, DerefMut};
+use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::task::Waker;
@@ -13,11 +10,12 @@ use super::mailbox::Mailbox;
 use crate::error::{Result, contain_panic};
 use crate::resources::Resources;
 use crate::sys::Creator;
-use crate::sys::biased_lock::{BiasedLock, Guard};
+use crate::sys::biased_lock::{self, BiasedLock, Guard, Leave, LeavingGuard};
 
 /// An engine, as the threads that advance it share it.
-pub(crate) struct Core {
-    lock: BiasedLock<Engine>,
+#[expect(missing_debug_implementations, reason = "public only in name, for sealed traits")]
+pub struct Core {
+    lock: Arc<BiasedLock<Engine>>,
     pub(crate) mailbox: Arc<Mailbox>,
 }
 
@@ -29,44 +27,25 @@ impl Core {
     ) -> Result<Self> {
         let mailbox = Arc::new(mailbox);
         Ok(Self {
-            lock: BiasedLock::new(Engine::new(resources, mailbox.clone())?, has_owner),
+            lock: Arc::new(BiasedLock::new(Engine::new(resources, mailbox.clone())?, has_owner)),
             mailbox,
         })
     }
 
-    /// # Safety
-    /// `shared` must be the same in every call, and unless it is set, so must the calling thread.
-    #[inline(always)]
-    pub(crate) unsafe fn enter(&self, shared: bool) -> Result<Entered<'_>> {
-        let guard = match shared {
-            true => self.lock.lock(),
-            // SAFETY: the caller's promise.
-            false => unsafe { self.lock.lock_as_owner() },
-        };
-        let mut engine = Entered(ManuallyDrop::new(guard?));
-        if self.mailbox.attention.load(Relaxed) != 0 {
-            engine.attend(self.mailbox.attention.swap(0, Acquire));
-        }
-        Ok(engine)
+    /// Makes the calling thread the owner. `None` if another is.
+    pub(crate) fn claim(&self) -> Option<Owner> {
+        Some(Owner { lock: biased_lock::Owner::claim(&self.lock)?, mailbox: self.mailbox.clone() })
     }
 
-    /// Enters as the owner, if that takes nothing but stepping in. With no error to carry, the
-    /// shortest operations keep all their state in registers.
-    ///
-    /// # Safety
-    /// As for [`Self::enter`], without `shared`.
+    /// Enters from any thread, through the mutex.
     #[inline(always)]
-    pub(crate) unsafe fn step_in(&self) -> Option<Entered<'_>> {
-        if self.mailbox.attention.load(Relaxed) != 0 {
-            return None;
-        }
-        // SAFETY: the caller's promise.
-        Some(Entered(ManuallyDrop::new(unsafe { self.lock.try_lock_as_owner() }?)))
+    pub(crate) fn enter(&self) -> Result<Entered<'_>> {
+        Ok(attend(self.lock.lock()?, &self.mailbox))
     }
 
     /// Enters from the service thread, if nobody else is there.
     pub(crate) fn visit(&self) -> Option<Entered<'_>> {
-        self.lock.try_lock().map(|guard| Entered(ManuallyDrop::new(guard)))
+        self.lock.try_lock().map(Entered::new)
     }
 
     /// Fails if the calling thread is inside.
@@ -84,32 +63,47 @@ impl Core {
     }
 }
 
+/// The way into an engine for the one thread that takes no mutex.
+#[expect(missing_debug_implementations, reason = "public only in name, for sealed traits")]
+pub struct Owner {
+    lock: biased_lock::Owner<Engine>,
+    mailbox: Arc<Mailbox>,
+}
+
+impl Owner {
+    #[inline(always)]
+    pub(crate) fn enter(&self) -> Result<Entered<'_>> {
+        Ok(attend(self.lock.lock()?, &self.mailbox))
+    }
+
+    /// Enters if that takes nothing but stepping in. With no error to carry, the shortest
+    /// operations keep all their state in registers.
+    #[inline(always)]
+    pub(crate) fn step_in(&self) -> Option<Entered<'_>> {
+        if self.mailbox.attention.load(Relaxed) != 0 {
+            return None;
+        }
+        self.lock.try_lock().map(Entered::new)
+    }
+}
+
 /// Sole access to an engine.
-pub(crate) struct Entered<'a>(ManuallyDrop<Guard<'a, Engine>>);
+pub(crate) type Entered<'a> = LeavingGuard<'a, Engine>;
 
-impl Deref for Entered<'_> {
-    type Target = Engine;
-
-    #[inline(always)]
-    fn deref(&self) -> &Engine {
-        &self.0
+#[inline(always)]
+fn attend<'a>(guard: Guard<'a, Engine>, mailbox: &Mailbox) -> Entered<'a> {
+    let mut engine = Entered::new(guard);
+    if mailbox.attention.load(Relaxed) != 0 {
+        engine.attend(mailbox.attention.swap(0, Acquire));
     }
+    engine
 }
 
-impl DerefMut for Entered<'_> {
+impl Leave for Engine {
     #[inline(always)]
-    fn deref_mut(&mut self) -> &mut Engine {
-        &mut self.0
-    }
-}
-
-impl Drop for Entered<'_> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        // SAFETY: this is the field's last use.
-        let guard = unsafe { ManuallyDrop::take(&mut self.0) };
-        if guard.operations.has_deferred | guard.peers.io.was_disarmed {
-            leave_with_care(guard);
+    fn leave(engine: Guard<'_, Self>) {
+        if engine.operations.has_deferred | engine.peers.io.was_disarmed {
+            leave_with_care(engine);
         }
     }
 }

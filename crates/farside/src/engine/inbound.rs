@@ -1,7 +1,5 @@
 //! Taking pieces out of links, and sending each frame to the part that handles it.
 
-#![allow(unsafe_code, reason = "handles a piece in place, while its link keeps it")]
-
 use super::Engine;
 use super::inbox::{Eager, Inbox};
 use super::peer::PeerId;
@@ -12,10 +10,7 @@ use crate::memory::shared::Span;
 use crate::protocol::frame::{Header, Kind, MOST_AWAITED, MOST_OFFERS, MOST_READABLE, WHOLE, flag};
 use crate::protocol::violation;
 use crate::sys::Interest;
-use crate::transport::link::{Piece, Ready};
-
-/// What taking a piece counts for in a turn, besides its bytes.
-const PIECE_COST: usize = TURN / 256;
+use crate::transport::link::Ready;
 
 impl Engine {
     /// False if the peer need not be polled any longer.
@@ -35,33 +30,9 @@ impl Engine {
         stays
     }
 
-    /// Handles a turn's worth of the pieces that a link holds. True if some may be left. `news` is the
-    /// count when the caller began.
-    pub(super) fn take_pieces(&mut self, id: PeerId, news: u64) -> Result<bool> {
-        let mut taken = 0;
-        while taken < TURN {
-            let peer = &self.peers[id];
-            let starts_frame = peer.payload.left == 0;
-            let Some(Piece { header, bytes }) = peer.link.peek(peer.payload.left)? else {
-                return Ok(false);
-            };
-            // SAFETY: the bytes stay put until the link is read, given a completion or a turn, consumed
-            // or dropped. Handlers only queue and return errors, and none keeps the span.
-            let bytes = unsafe { bytes.extend() };
-            // Once there is news, a message that nobody awaits is better left where it is: its
-            // receive is probably about to be posted.
-            if !self.take_piece(id, header, bytes, self.operations.news != news)? {
-                break;
-            }
-            self.peers[id].link.consume(bytes.len(), starts_frame);
-            taken += PIECE_COST + bytes.len();
-        }
-        Ok(true)
-    }
-
     /// False if the piece was left for later.
     #[inline(always)]
-    fn take_piece(
+    pub(super) fn take_piece(
         &mut self,
         id: PeerId,
         header: Header,

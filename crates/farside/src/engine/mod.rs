@@ -18,6 +18,7 @@ mod flush;
 mod heartbeat;
 mod inbound;
 mod inbox;
+mod lend;
 mod lifecycle;
 pub(crate) mod mailbox;
 mod messages;
@@ -36,7 +37,7 @@ mod watch;
 use std::sync::Arc;
 
 pub(crate) use calls::Call;
-pub(crate) use entry::{Core, Entered};
+pub(crate) use entry::{Core, Entered, Owner};
 pub(crate) use inbox::Selection;
 use mailbox::Mailbox;
 use operations::{OperationId, Operations};

@@ -6,6 +6,8 @@ use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::element::Element;
+use super::located::Located;
 use super::registry::{Registered, WORTH_REGISTERING};
 use super::shared::{Span, SpanMut};
 
@@ -26,6 +28,8 @@ plain!(u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, i128, isize, f32, f64)
 plain!(half::f16, half::bf16);
 // SAFETY: an array adds no padding.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
+// SAFETY: its two fields of 8 bytes leave no padding, and any bits make each of them.
+unsafe impl<T: Element> Plain for Located<T> {}
 
 /// Bytes that an operation can read: every [`Movable`] buffer, and a slice or array of [`Plain`] values, or a `str`.
 pub trait Source: sealed::Read {}

@@ -20,6 +20,7 @@ use crate::engine::peer::keys::UnpackedKey;
 use crate::error::Result;
 use crate::lend;
 use crate::memory::access::Access;
+use crate::memory::mapped::Mapped;
 use crate::request::outcome;
 use crate::worker::{Handle, Local, Mode};
 
@@ -102,7 +103,11 @@ impl<M: Mode> RemoteRegion<M> {
     /// Access through the pointer passes none of the checks, and races with the owner and its other
     /// peers. Without the right to write, the pages are read-only.
     pub fn as_ptr(&self) -> Option<NonNull<u8>> {
-        self.key.mapped.as_ref().map(|mapped| mapped.range().start())
+        self.mapped().map(|mapped| mapped.range().start())
+    }
+
+    pub(crate) fn mapped(&self) -> Option<&Mapped> {
+        self.key.mapped.as_ref()
     }
 
     #[inline(always)]

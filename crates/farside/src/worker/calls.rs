@@ -1,29 +1,27 @@
 //! The user's handlers and callbacks. They run outside the engine, one at a time, on a thread that waits or polls.
 
 use foldhash::HashMap;
-use smallbox::SmallBox;
-use smallbox::space::S8;
 
+use super::mode::sealed::Sharing;
 use super::{Handle, Mode, WorkerInner};
 use crate::engine::Call;
 use crate::engine::operations::{Completion, OperationId, Retained};
 use crate::error::Result;
 use crate::message::Message;
 
-pub(crate) type Handler<M> = Box<dyn FnMut(Message<M>)>;
-pub(crate) type BoxedCallback<M> = SmallBox<dyn Callback<M>, S8>;
+type HandlerCell<M> = <M as Sharing>::Cell<<M as Sharing>::Handler<M>>;
 
 /// A function with the buffer of the operation that it waits for.
-pub(crate) trait Callback<M: Mode> {
+pub trait Callback<M: Mode> {
     fn run(&mut self, result: Result<Completion>, worker: &Handle<M>);
     /// Gives up the buffer, which an operation may still be using.
     fn retained(&mut self) -> Option<Retained>;
 }
 
 pub struct UserCode<M: Mode> {
-    handlers: HashMap<u16, M::Ptr<M::Cell<Handler<M>>>>,
+    handlers: HashMap<u16, M::Ptr<HandlerCell<M>>>,
     /// By the index of the operation.
-    callbacks: Vec<Option<(OperationId, BoxedCallback<M>)>>,
+    callbacks: Vec<Option<(OperationId, M::Callback<M>)>>,
 }
 
 impl<M: Mode> Default for UserCode<M> {
@@ -33,7 +31,7 @@ impl<M: Mode> Default for UserCode<M> {
 }
 
 impl<M: Mode> WorkerInner<M> {
-    pub(super) fn set_handler(&self, id: u16, handler: Handler<M>) -> Result<()> {
+    pub(super) fn set_handler(&self, id: u16, handler: M::Handler<M>) -> Result<()> {
         self.core.creator().check()?;
         let replaced = M::with(&self.user_code, |code| {
             code.handlers.insert(id, M::Ptr::from(M::Cell::from(handler)))
@@ -42,7 +40,7 @@ impl<M: Mode> WorkerInner<M> {
         self.enter().map(|mut engine| engine.add_handler(id))
     }
 
-    pub(crate) fn set_callback(&self, operation: OperationId, callback: BoxedCallback<M>) {
+    pub(crate) fn set_callback(&self, operation: OperationId, callback: M::Callback<M>) {
         M::with(&self.user_code, |code| {
             let index = operation.index as usize;
             code.callbacks.resize_with(code.callbacks.len().max(index + 1), || None);

@@ -4,11 +4,9 @@ use std::fmt;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
-use smallbox::space::S16;
-use smallbox::{SmallBox, smallbox};
 
 use super::calls::run_calls;
-use super::{Handle, Keepable, Local, Mode};
+use super::{Handle, Keep, Keepable, Local, Mode};
 use crate::engine::completions::{Entry, Next};
 use crate::engine::operations::OperationId;
 use crate::error::{Error, ErrorKind, Result};
@@ -45,19 +43,19 @@ pub struct CompletionQueue<E, M: Mode = Local> {
 }
 
 /// Where an entry's event comes from.
-pub(super) enum Source<E, M: Mode> {
+enum Source<E, M: Mode> {
     Event(E),
-    Request(SmallBox<dyn Conclude<E, M>, S16>),
+    Request(M::Conclusion<E>),
 }
 
-pub(super) trait Conclude<E, M: Mode> {
+pub trait Conclude<E> {
     /// The request must have ended.
     fn conclude(&mut self) -> Option<E>;
 }
 
-impl<T: Outcome<M>, E, M: Mode, F> Conclude<E, M> for Option<(Request<T, M>, F)>
+impl<T: Outcome<M>, E, M: Mode, F> Conclude<E> for Option<(Request<T, M>, F)>
 where
-    F: FnOnce(Result<T, T::Error>) -> E + Keepable<M>,
+    F: FnOnce(Result<T, T::Error>) -> E,
 {
     fn conclude(&mut self) -> Option<E> {
         self.take().map(|(request, event)| event(request.wait()))
@@ -79,7 +77,7 @@ impl<E, M: Mode> CompletionQueue<E, M> {
         event: impl FnOnce(Result<T, T::Error>) -> E + Keepable<M>,
     ) -> Result<()> {
         let operation = self.operation_of(&request)?;
-        self.add(operation, Source::Request(smallbox!(Some((request, event)))))
+        self.add(operation, Source::Request(Keep::<M>::keep_conclusion(event, request)))
     }
 
     /// Gives `event` when a request ends that the caller keeps, so as to be able to cancel it. Its

@@ -1,17 +1,13 @@
 //! What all handles of one worker share, and the one place where they enter its engine.
 
-#![allow(unsafe_code, reason = "is its engine's only owner")]
-
-use std::marker::PhantomData;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use super::Mode;
 use super::calls::UserCode;
-use super::completions::Source;
 use super::crowding::Crowding;
 use super::mode::sealed::Sharing;
-use super::{Mode, Shared};
 use crate::context::Context;
 use crate::engine::operations::OperationId;
 use crate::engine::{Core, Entered};
@@ -36,20 +32,15 @@ pub struct WorkerInner<M: Mode> {
     #[cfg(feature = "tokio")]
     pub(super) driver: OnceLock<super::tokio::Driver>,
     pub(crate) context: Context,
-    one_thread: PhantomData<*const ()>,
+    owner: M::Owner,
 }
-
-// SAFETY: a shared worker enters its engine through the mutex, and its user's code is `Send` and behind another.
-unsafe impl Send for WorkerInner<Shared> {}
-// SAFETY: as above.
-unsafe impl Sync for WorkerInner<Shared> {}
-// SAFETY: it holds an `E`, or a shared worker's request with a function that is `Keepable<Shared>`, and so `Send`.
-unsafe impl<E: Send> Send for Source<E, Shared> {}
 
 impl<M: Mode> WorkerInner<M> {
     pub(super) fn new(context: &Context) -> Result<Self> {
+        let core = context.engine(!M::IS_SHARED)?;
         Ok(Self {
-            core: context.engine(!M::IS_SHARED)?,
+            owner: M::claim(&core),
+            core,
             user_code: UserCode::default().into(),
             workers: AtomicUsize::new(1),
             event_fd: OnceLock::new(),
@@ -57,14 +48,15 @@ impl<M: Mode> WorkerInner<M> {
             #[cfg(feature = "tokio")]
             driver: OnceLock::new(),
             context: context.clone(),
-            one_thread: PhantomData,
         })
     }
 
     #[inline(always)]
     pub(crate) fn enter(&self) -> Result<Entered<'_>> {
-        // SAFETY: only this worker enters the core, and unless it is shared it is neither `Send` nor `Sync`.
-        unsafe { self.core.enter(M::IS_SHARED) }
+        match M::owner(&self.owner) {
+            Some(owner) => owner.enter(),
+            None => self.core.enter(),
+        }
     }
 
     /// Fails if the calling thread is inside the engine, as a log subscriber may be.
@@ -75,8 +67,10 @@ impl<M: Mode> WorkerInner<M> {
     /// For a short cut, whose caller otherwise takes the long way through [`Self::enter`].
     #[inline(always)]
     pub(crate) fn step_in(&self) -> Option<Entered<'_>> {
-        // SAFETY: as in `enter`.
-        if M::IS_SHARED { self.enter().ok() } else { unsafe { self.core.step_in() } }
+        match M::owner(&self.owner) {
+            Some(owner) => owner.step_in(),
+            None => self.core.enter().ok(),
+        }
     }
 
     /// Closes every endpoint, for as long as that gets anywhere.

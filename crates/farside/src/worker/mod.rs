@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 use calls::run_calls;
 pub use completions::CompletionQueue;
 pub(crate) use inner::{Handle, WorkerInner};
+pub(crate) use mode::sealed::Keep;
 pub use mode::{Keepable, Local, Mode, Shared};
 use wait::{Pace, wait_for};
 
@@ -146,7 +147,7 @@ impl<M: Mode> Worker<M> {
     /// Handlers and callbacks run one at a time, inside calls that wait on this worker or poll it.
     /// They may use the worker, and are dropped with its last `Worker` handle.
     pub fn on_message(&self, id: u16, handler: impl FnMut(Message<M>) + Keepable<M>) -> Result<()> {
-        self.0.set_handler(id, Box::new(handler))
+        self.0.set_handler(id, Keep::<M>::keep_handler(handler))
     }
 
     /// Waits for the aligned 64-bit word at `offset` of a local region, and returns its value.

@@ -1,10 +1,19 @@
 //! The two kinds of worker: one thread's, and anybody's.
 
 use std::cell::RefCell;
-use std::ops::Deref;
+use std::ops::{Deref, DerefMut};
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 
+use smallbox::space::{S8, S16};
+use smallbox::{SmallBox, smallbox};
+
+use super::calls::Callback;
+use super::completions::Conclude;
+use crate::engine::{Core, Owner};
+use crate::lend::InFlight;
+use crate::message::Message;
+use crate::request::{Outcome, Pending, Request};
 use crate::sys::lock;
 
 /// Which threads may use a worker and all that comes from it: [`Local`] or [`Shared`].
@@ -27,14 +36,73 @@ impl<T: sealed::Keep<M> + 'static, M: Mode> Keepable<M> for T {}
 pub(super) mod sealed {
     use super::*;
 
-    pub trait Keep<M> {}
-    impl<T> Keep<Local> for T {}
-    impl<T: Send> Keep<Shared> for T {}
+    /// Hides the type of a user's function, but not whether it is `Send`.
+    pub trait Keep<M: Mode>: Sized {
+        fn keep_handler(handler: Self) -> M::Handler<M>
+        where
+            Self: FnMut(Message<M>) + 'static;
+
+        fn keep_callback<T: Outcome<M>>(callback: Self, held: InFlight<T::Held>) -> M::Callback<M>
+        where
+            Self: FnOnce(Result<T, T::Error>) + 'static;
+
+        fn keep_conclusion<T: Outcome<M>, E>(
+            event: Self,
+            request: Request<T, M>,
+        ) -> M::Conclusion<E>
+        where
+            Self: FnOnce(Result<T, T::Error>) -> E + 'static;
+    }
+
+    macro_rules! keep {
+        ($mode:ty $(, $bound:path)?) => {
+            impl<F $(: $bound)?> Keep<$mode> for F {
+                fn keep_handler(handler: F) -> <$mode as Sharing>::Handler<$mode>
+                where
+                    F: FnMut(Message<$mode>) + 'static,
+                {
+                    Box::new(handler)
+                }
+
+                #[inline]
+                fn keep_callback<T: Outcome<$mode>>(
+                    callback: F,
+                    held: InFlight<T::Held>,
+                ) -> <$mode as Sharing>::Callback<$mode>
+                where
+                    F: FnOnce(Result<T, T::Error>) + 'static,
+                {
+                    smallbox!(Pending::<T, $mode, F>::new(held, callback))
+                }
+
+                #[inline]
+                fn keep_conclusion<T: Outcome<$mode>, E>(
+                    event: F,
+                    request: Request<T, $mode>,
+                ) -> <$mode as Sharing>::Conclusion<E>
+                where
+                    F: FnOnce(Result<T, T::Error>) -> E + 'static,
+                {
+                    smallbox!(Some((request, event)))
+                }
+            }
+        };
+    }
+    keep!(Local);
+    keep!(Shared, Send);
 
     pub trait Sharing: Sized {
         const IS_SHARED: bool;
         type Ptr<T>: Deref<Target = T> + Clone + From<T> + Unpin;
         type Cell<T>: From<T>;
+        type Owner;
+        type Handler<M: Mode>: DerefMut<Target: FnMut(Message<M>)>;
+        type Callback<M: Mode>: DerefMut<Target: Callback<M>>;
+        type Conclusion<E>: DerefMut<Target: Conclude<E>>;
+
+        /// The engine must be new.
+        fn claim(core: &Core) -> Self::Owner;
+        fn owner(owner: &Self::Owner) -> Option<&Owner>;
 
         /// Calls on one cell must not nest.
         fn with<T, R>(cell: &Self::Cell<T>, work: impl FnOnce(&mut T) -> R) -> R;
@@ -44,6 +112,19 @@ pub(super) mod sealed {
         const IS_SHARED: bool = false;
         type Ptr<T> = Rc<T>;
         type Cell<T> = RefCell<T>;
+        type Owner = Owner;
+        type Handler<M: Mode> = Box<dyn FnMut(Message<M>)>;
+        type Callback<M: Mode> = SmallBox<dyn Callback<M>, S8>;
+        type Conclusion<E> = SmallBox<dyn Conclude<E>, S16>;
+
+        fn claim(core: &Core) -> Owner {
+            core.claim().expect("a new engine has no owner")
+        }
+
+        #[inline(always)]
+        fn owner(owner: &Owner) -> Option<&Owner> {
+            Some(owner)
+        }
 
         #[inline]
         fn with<T, R>(cell: &RefCell<T>, work: impl FnOnce(&mut T) -> R) -> R {
@@ -55,6 +136,17 @@ pub(super) mod sealed {
         const IS_SHARED: bool = true;
         type Ptr<T> = Arc<T>;
         type Cell<T> = Mutex<T>;
+        type Owner = ();
+        type Handler<M: Mode> = Box<dyn FnMut(Message<M>) + Send>;
+        type Callback<M: Mode> = SmallBox<dyn Callback<M> + Send, S8>;
+        type Conclusion<E> = SmallBox<dyn Conclude<E> + Send, S16>;
+
+        fn claim(_: &Core) {}
+
+        #[inline(always)]
+        fn owner((): &()) -> Option<&Owner> {
+            None
+        }
 
         #[inline]
         fn with<T, R>(cell: &Mutex<T>, work: impl FnOnce(&mut T) -> R) -> R {

@@ -1,14 +1,9 @@
 //! Receives that were dropped after they had matched. Their messages go to the next.
 
-#![allow(unsafe_code, reason = "gives an operation a buffer of its own")]
-
-use smallbox::smallbox;
-
 use super::{Body, Inbox, Waiting};
 use crate::engine::operations::{Operation, OperationId, Operations, Orphan, Takes};
 use crate::engine::peer::PeerId;
 use crate::engine::peers::Peers;
-use crate::memory::shared::SpanMut;
 use crate::protocol::heading::Heading;
 use crate::protocol::matching::Messages;
 
@@ -31,15 +26,8 @@ impl Inbox {
             sinks.append_to(kept, &mut bytes);
             Body::Bytes(bytes, 0)
         } else {
-            let mut bytes = vec![0; kept];
-            // SAFETY: the operation keeps the vector untouched until it is freed, and its bytes do not move.
-            let sink = unsafe { SpanMut::of_mut(&mut bytes).extend() };
-            sinks
-                .parts(0, operation.filled)
-                .for_each(|(part, at)| sink.skip(at).copy_from(part.readable()));
-            (operation.sink, operation.extra().list) = (sink, None);
-            let retained = operation.extra().retained.take();
-            operation.extra().retained = Some(smallbox!((bytes, retained)));
+            operation.move_to_own_sink(kept);
+            let sink = operation.sink;
             peers.live(source).into_iter().for_each(|peer| peer.payload.redirect(id, sink));
             Body::Arriving(id)
         };

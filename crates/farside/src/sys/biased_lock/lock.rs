@@ -3,9 +3,11 @@
 #![allow(unsafe_code, reason = "implements a lock")]
 
 use std::cell::UnsafeCell;
+use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{PoisonError, TryLockError};
+use std::sync::{Arc, PoisonError, TryLockError};
 use std::time::{Duration, Instant};
 
 use super::primitives::*;
@@ -72,28 +74,6 @@ impl<T> BiasedLock<T> {
         self.creator
     }
 
-    /// Locks for a fixed owner.
-    ///
-    /// # Safety
-    /// Only one thread may ever call this, and nobody may call [`Self::lock_often`].
-    #[inline(always)]
-    pub(crate) unsafe fn lock_as_owner(&self) -> Result<Guard<'_, T>> {
-        // SAFETY: the caller's promise.
-        if let Some(guard) = unsafe { self.try_lock_as_owner() } {
-            return Ok(guard);
-        }
-        self.come_back().map(|()| Guard { lock: self, mutex: None })
-    }
-
-    /// `None` if it would take the mutex.
-    ///
-    /// # Safety
-    /// As for [`Self::lock_as_owner`].
-    #[inline(always)]
-    pub(crate) unsafe fn try_lock_as_owner(&self) -> Option<Guard<'_, T>> {
-        self.pass(Creator::current().into())
-    }
-
     /// Only the owner may call this.
     #[inline(always)]
     fn pass(&self, number: u64) -> Option<Guard<'_, T>> {
@@ -102,7 +82,7 @@ impl<T> BiasedLock<T> {
         }
         self.inside.store(true, Relaxed);
         owner_fence();
-        let guard = Guard { lock: self, mutex: None };
+        let guard = Guard::new(self, None);
         (self.open.load(Acquire) == number).then_some(guard)
     }
 
@@ -143,12 +123,16 @@ impl<T> BiasedLock<T> {
         let (mut guard, thread) = (self.lock()?, this_thread());
         let bias = guard.mutex.as_mut().expect("`lock` takes the mutex");
         bias.streak = bias.streak.saturating_add(1);
-        let may_own = [NOBODY, thread].contains(&self.owner.load(Relaxed));
-        if bias.may_open && bias.streak >= STREAK && may_own {
+        if bias.may_open && bias.streak >= STREAK && self.may_own(thread) {
             self.go_in_as_owner(bias, thread);
-            return Ok(Guard { lock: self, mutex: None });
+            return Ok(Guard::new(self, None));
         }
         Ok(guard)
+    }
+
+    /// The caller holds the mutex.
+    fn may_own(&self, thread: u64) -> bool {
+        [NOBODY, thread].contains(&self.owner.load(Relaxed))
     }
 
     /// Locks for any thread, through the mutex.
@@ -222,7 +206,7 @@ impl<T> BiasedLock<T> {
             (bias.last, bias.streak) = (thread, 0);
         }
         self.holder.store(thread, Relaxed);
-        Guard { lock: self, mutex: Some(bias) }
+        Guard::new(self, Some(bias))
     }
 
     /// Whether a thread is waiting for the lock.
@@ -243,11 +227,51 @@ impl<T> BiasedLock<T> {
     }
 }
 
+/// The right to pass without the mutex, which stays on the thread that has claimed it.
+pub(crate) struct Owner<T> {
+    lock: Arc<BiasedLock<T>>,
+    one_thread: PhantomData<*const ()>,
+}
+
+impl<T> Owner<T> {
+    /// Makes the calling thread the owner for good. `None` if another is, or it cannot have the lock.
+    pub(crate) fn claim(lock: &Arc<BiasedLock<T>>) -> Option<Self> {
+        let (_guard, thread) = (lock.lock().ok()?, this_thread());
+        lock.may_own(thread).then(|| {
+            lock.owner.store(thread, Relaxed);
+            Self { lock: lock.clone(), one_thread: PhantomData }
+        })
+    }
+
+    #[inline(always)]
+    pub(crate) fn lock(&self) -> Result<Guard<'_, T>> {
+        if let Some(guard) = self.try_lock() {
+            return Ok(guard);
+        }
+        self.lock.come_back().map(|()| Guard::new(&self.lock, None))
+    }
+
+    /// `None` if it would take the mutex.
+    #[inline(always)]
+    pub(crate) fn try_lock(&self) -> Option<Guard<'_, T>> {
+        self.lock.pass(Creator::current().into())
+    }
+}
+
 /// Sole access to a lock's value.
 pub(crate) struct Guard<'a, T> {
     lock: &'a BiasedLock<T>,
     /// `None` for the owner.
     mutex: Option<MutexGuard<'a, Bias>>,
+    /// Makes it `Sync` only if the value is.
+    value: PhantomData<&'a mut T>,
+}
+
+impl<'a, T> Guard<'a, T> {
+    #[inline(always)]
+    fn new(lock: &'a BiasedLock<T>, mutex: Option<MutexGuard<'a, Bias>>) -> Self {
+        Self { lock, mutex, value: PhantomData }
+    }
 }
 
 impl<T> Deref for Guard<'_, T> {
@@ -275,5 +299,43 @@ impl<T> Drop for Guard<'_, T> {
             None => self.lock.inside.store(false, Release),
             Some(_) => self.lock.holder.store(NOBODY, Relaxed),
         }
+    }
+}
+
+/// A value with work to do when its lock is let go, some of it afterwards.
+pub(crate) trait Leave: Sized {
+    fn leave(guard: Guard<'_, Self>);
+}
+
+/// A guard that goes to [`Leave::leave`] when it is dropped.
+pub(crate) struct LeavingGuard<'a, T: Leave>(ManuallyDrop<Guard<'a, T>>);
+
+impl<'a, T: Leave> LeavingGuard<'a, T> {
+    #[inline(always)]
+    pub(crate) fn new(guard: Guard<'a, T>) -> Self {
+        Self(ManuallyDrop::new(guard))
+    }
+}
+
+impl<T: Leave> Deref for LeavingGuard<'_, T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T: Leave> DerefMut for LeavingGuard<'_, T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
+
+impl<T: Leave> Drop for LeavingGuard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        T::leave(Guard::new(self.0.lock, self.0.mutex.take()));
     }
 }

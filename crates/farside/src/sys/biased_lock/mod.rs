@@ -11,7 +11,7 @@ mod model;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use lock::{BiasedLock, Guard};
+pub(crate) use lock::{BiasedLock, Guard, Leave, LeavingGuard, Owner};
 
 /// What the lock is made of. The model puts loom's in their place.
 mod primitives {

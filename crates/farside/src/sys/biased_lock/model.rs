@@ -1,9 +1,9 @@
 //! Runs the real lock under loom. The value is a cell of loom's, which notices any two accesses
 //! that the lock has not ordered.
 
-#![allow(unsafe_code, reason = "plays the lock's owner")]
+#![allow(unsafe_code, reason = "uses loom's cell")]
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use loom::cell::UnsafeCell;
 use loom::thread;
@@ -51,16 +51,16 @@ mod primitives {
 }
 
 type Lock = lock::BiasedLock<UnsafeCell<u32>>;
+type Owner = lock::Owner<UnsafeCell<u32>>;
 type Guard<'a> = lock::Guard<'a, UnsafeCell<u32>>;
-type Way = fn(&Lock) -> Option<Guard<'_>>;
+/// Takes the lock in some way, and says how many it has added.
+type Way = fn(&Lock, Option<&Owner>) -> u32;
 
-// SAFETY: `race` lets only its first thread take this way, and never beside `OFTEN`.
-const AS_OWNER: Way = |lock| Some(unsafe { lock.lock_as_owner() }.unwrap());
-const OFTEN: Way = |lock| Some(lock.lock_often(|| Ok(())).unwrap());
-const WAITING: Way = |lock| Some(lock.lock().unwrap());
-const TRYING: Way = |lock| lock.try_lock();
+const AS_OWNER: Way = |_, owner| add(Some(owner.unwrap().lock().unwrap()));
+const OFTEN: Way = |lock, _| add(Some(lock.lock_often(|| Ok(())).unwrap()));
+const WAITING: Way = |lock, _| add(Some(lock.lock().unwrap()));
+const TRYING: Way = |lock, _| add(lock.try_lock());
 
-/// Says how many it added.
 fn add(guard: Option<Guard<'_>>) -> u32 {
     // SAFETY: loom checks that nobody else is using the cell.
     guard.map(|guard| guard.with_mut(|count| unsafe { *count += 1 })).is_some().into()
@@ -72,18 +72,22 @@ fn race(first: Way, second: Way, has_fences: bool) {
     let mut checker = loom::model::Builder::new();
     checker.preemption_bound.get_or_insert(3);
     checker.check(move || {
-        let lock = Rc::new(Lock::new(UnsafeCell::new(0), true));
-        let (mut added, shared) = (add(first(&lock)), lock.clone());
-        let other = thread::spawn(move || add(second(&shared)));
-        added += add(first(&lock)) + add(first(&lock)) + other.join().unwrap();
+        let lock = Arc::new(Lock::new(UnsafeCell::new(0), true));
+        let owner = Owner::claim(&lock);
+        let turn = || first(&lock, owner.as_ref());
+        let (mut added, shared) = (turn(), lock.clone());
+        let other = thread::spawn(move || second(&shared, None));
+        added += turn() + turn() + other.join().unwrap();
         // SAFETY: as in `add`.
         assert_eq!(lock.lock().unwrap().with(|count| unsafe { *count }), added);
     });
 }
 
 #[test]
-fn a_fixed_owner_and_the_service_thread_exclude_each_other() {
-    race(AS_OWNER, TRYING, true);
+fn a_fixed_owner_and_any_other_thread_exclude_each_other() {
+    for second in [TRYING, OFTEN] {
+        race(AS_OWNER, second, true);
+    }
 }
 
 #[test]

@@ -1,10 +1,11 @@
 //! The lock on real threads.
 
 use std::hint::black_box;
+use std::sync::Arc;
 use std::thread;
 
-use super::BiasedLock;
 use super::primitives::STREAK;
+use super::{BiasedLock, Owner};
 use crate::error::ErrorKind;
 
 #[test]
@@ -37,4 +38,11 @@ fn a_thread_that_holds_the_lock_is_refused_with_the_bias_and_without() {
         }
         assert!(lock.try_lock().is_none());
     }
+}
+
+#[test]
+fn a_lock_has_one_owner_for_good() {
+    let lock = Arc::new(BiasedLock::new((), true));
+    drop(Owner::claim(&lock).unwrap());
+    assert!(thread::spawn(move || Owner::claim(&lock).is_none()).join().unwrap());
 }

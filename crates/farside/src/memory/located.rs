@@ -1,12 +1,9 @@
 //! A number with the place that it comes from, for a minimum or maximum with location.
 
-#![allow(unsafe_code, reason = "promises that a type is plain")]
-
 use std::fmt;
 use std::marker::PhantomData;
 
 use super::element::Element;
-use crate::memory::local::Plain;
 
 /// A number and a location, such as a rank or an index.
 ///
@@ -32,8 +29,7 @@ pub struct Located<T> {
     number: PhantomData<T>,
 }
 
-// SAFETY: two fields of 8 bytes leave no padding, and any bits make each of them.
-unsafe impl<T: Element> Plain for Located<T> {}
+const _: () = assert!(size_of::<Located<u8>>() == 16, "it is `Plain`, so it has no padding");
 
 impl<T: Element> Located<T> {
     /// Pairs `value` with `location`.
