@@ -1,96 +1,92 @@
 #!/usr/bin/env python3
-"""Reduces rounds of bench/peers/run to medians: farside beside the fastest peer of each row.
+"""Times farside beside Open MPI, UCC, MPICH and UCX, and prints each row's ratio to the fastest of them.
 
-    for i in 1 2 3 4 5; do FARSIDE=target/release/farside bench/peers/run; done | bench/compare.py
+    bench/compare.py shm --tests halo,window --sizes 24,3000
+    bench/compare.py bridge --ranks 8 --tests touched_allreduce --rate 1gbit
 
-A ratio above 1 means that farside is ahead. Plain loops ("limit") and UCX's bare
-transport layer ("uct": no tags, keys or bounds checks) are shown, but are not peers.
+A ratio above 1 means that farside is ahead. docs/benchmarks.md has the method. The groups veth and
+bridge need root. The first run installs the peers from conda-forge. Run nothing else meanwhile.
 """
 
-import collections
+import argparse
 import dataclasses
-import fileinput
-import statistics
 import sys
-from collections.abc import Iterable
+from pathlib import Path
 
-REFERENCES = ("limit", "uct")
+from peers.groups import GROUPS, PRIMITIVES, Group, measure
+from peers.rows import OURS, Row, number, summary
+from peers.systems import MPI_TESTS
 
-
-@dataclasses.dataclass
-class Row:
-    transport: str
-    ranks: int
-    test: str
-    size: int
-    unit: str
-    samples: dict[str, list[float]]
-
-    def median(self, system: str) -> float:
-        return statistics.median(self.samples[system])
-
-    @property
-    def peer(self) -> str | None:
-        peers = [name for name in self.samples if name not in ("farside", *REFERENCES)]
-        return (min if self.unit == "us" else max)(peers, key=self.median) if peers else None
-
-    @property
-    def ratio(self) -> float | None:
-        if self.peer is None or "farside" not in self.samples:
-            return None
-        ratio = self.median("farside") / self.median(self.peer)
-        return 1 / ratio if self.unit == "us" else ratio
-
-    @property
-    def group(self) -> str:
-        return self.transport if self.ranks == 2 else "crowded"
+RELEASE = Path(__file__).resolve().parent.parent / "target/release/farside"
 
 
-def read(lines: Iterable[str]) -> tuple[list[Row], list[str]]:
-    """The rows, and the lines of runs that gave no figure."""
-    rows: dict[tuple[str, int, str, int, str], dict[str, list[float]]] = {}
-    failed = []
-    for fields in map(str.split, lines):
-        if len(fields) == 7:
-            system, transport, test, ranks, size, value, unit = fields
-            samples = rows.setdefault((transport, int(ranks), test, int(size), unit), {})
-            samples.setdefault(system, []).append(float(value))
-        elif fields[-1:] == ["failed"]:
-            failed.append(" ".join(fields))
-    return [Row(*key, samples) for key, samples in sorted(rows.items())], failed
+def words(text: str) -> list[str]:
+    return text.split(",")
 
 
-def groups(rows: list[Row]) -> dict[str, list[float]]:
-    """The ratios of each group. Gathering makes TCP's rate rows so large that they would hide the rest."""
-    ratios = collections.defaultdict(list)
-    for row in rows:
-        if row.ratio is not None:
-            ratios[row.group].append(row.ratio)
-            if row.group == "tcp" and row.unit != "M/s":
-                ratios["tcp without rates"].append(row.ratio)
-    return dict(sorted(ratios.items()))
+def numbers(text: str) -> list[int]:
+    units = {"K": 10, "M": 20}
+    return [int(word.rstrip("KM")) << units.get(word[-1:], 0) for word in words(text.upper())]
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("groups", nargs="+", choices=GROUPS, metavar="GROUP", help=", ".join(GROUPS))
+    parser.add_argument("--tests", type=words, help="tests of farside bench, in place of the group's")
+    parser.add_argument("--sizes", type=numbers, help="sizes in bytes, as in 40,5000,2M")
+    parser.add_argument("--ranks", type=numbers, help="numbers of ranks, as in 3,6")
+    parser.add_argument("--peers", type=words, help="only these systems beside farside, as in openmpi,farside-ring")
+    parser.add_argument("--rounds", type=int, help="how often each system runs each row")
+    parser.add_argument("--seconds", type=float, help="the length of one run")
+    parser.add_argument("--rate", help="put each rank in a namespace, behind a link of this speed, as in 1gbit")
+    parser.add_argument(
+        "--algorithms", action="store_true", help="time farside's forced algorithms too, as bridge does"
+    )
+    parser.add_argument("--farside", type=Path, default=RELEASE, help="the program [default: target/release/farside]")
+    args = parser.parse_args()
+    if unknown := set(args.tests or []) - {*MPI_TESTS, *PRIMITIVES}:
+        parser.error(
+            f"no peer has {', '.join(unknown)} (choose from {', '.join(dict.fromkeys([*MPI_TESTS, *PRIMITIVES]))})"
+        )
+    if not args.farside.is_file():
+        parser.error(f"{args.farside} does not exist (run cargo build --release, or give --farside)")
+    return args
+
+
+def adjusted(group: Group, args: argparse.Namespace) -> Group:
+    usual = next(iter(group.tests.values()))
+    tests = {test: args.sizes or group.tests.get(test, usual) for test in args.tests or group.tests}
+    given = {name: value for name in ("ranks", "rounds", "seconds", "rate") if (value := getattr(args, name))}
+    return dataclasses.replace(group, tests=tests, with_algorithms=group.with_algorithms or args.algorithms, **given)
 
 
 def describe(row: Row) -> str:
-    text = f"{row.transport:4} {row.test:18} {row.ranks} ranks {row.size:>9} B {row.unit:4}"
-    if row.peer:
-        text += f" {row.median(row.peer):10.3f} {row.peer:13}"
-    if row.ratio:
-        ours = row.samples["farside"]
-        text += f"  farside {row.median('farside'):.3f}  {row.ratio:.2f}x  [{min(ours):.3f}..{max(ours):.3f}]"
-    return text + "".join(f"  ({name} {row.median(name):.3f})" for name in REFERENCES if name in row.samples)
+    text = f"{row.transport} {row.ranks:2} ranks {row.test:18} {row.size:>8} B"
+    if row.peer is None:
+        return f"{text}  no ratio"
+    ratios = row.ratios(row.peer)
+    text += f" {row.ratio:6.2f}x [{min(ratios):5.2f} to {max(ratios):5.2f}]"
+    text += f"  farside {number(row.median(OURS)):>7}  {row.peer:13} {number(row.median(row.peer)):>7} {row.unit}"
+    return text + "".join(f"  {name} {ratio:.2f}" for name, ratio in row.algorithms.items())
+
+
+def report(name: str, rows: list[Row]) -> bool:
+    """Prints the rows, and says whether each has a ratio and farside never failed."""
+    print(*map(describe, rows), *(failure for row in rows for failure in row.failures), sep="\n")
+    if any(row.ratio for row in rows):
+        median, mean, worst, ahead, count = summary(rows)
+        print(
+            f"{name}: median {median:.2f}x, geometric mean {mean:.2f}x, worst {worst:.2f}x, ahead in {ahead} of {count}"
+        )
+    sys.stdout.flush()
+    return all(row.ratio and None not in row.runs[OURS] for row in rows)
 
 
 def main() -> int:
-    rows, failed = read(fileinput.input())
-    print(*failed, *map(describe, rows), sep="\n")
-    for group, ratios in groups(rows).items():
-        mean = statistics.geometric_mean(ratios)
-        print(f"{group}: geometric mean {mean:.2f}x, worst {min(ratios):.2f}x, {len(ratios)} rows")
-    missing = sum(row.peer is not None and row.ratio is None for row in rows)
-    if missing:
-        print(f"rows without a farside figure, and so in no mean: {missing}")
-    return 1 if missing else 0
+    args = arguments()
+    program = args.farside.resolve()
+    outcomes = [report(name, list(measure(adjusted(GROUPS[name], args), program, args.peers))) for name in args.groups]
+    return 0 if all(outcomes) else 1
 
 
 if __name__ == "__main__":
