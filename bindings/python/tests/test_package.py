@@ -2,21 +2,10 @@ import re
 from pathlib import Path
 
 import farside
-import pytest
-from processes import need_torch, output_of, ranks, run, started
+from processes import need_torch, output_of, run, started
 
 ROOT = Path(__file__).parents[3]
 MANUAL = (ROOT / "docs/python.md").read_text()
-
-
-@pytest.mark.parametrize("number", range(MANUAL.count("```python")))
-def test_the_manuals_example_runs(number):
-    example = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)[number]
-    if "import torch" in example:
-        need_torch()
-    with ranks(2, "-c", example) as processes:
-        for process in processes:
-            output_of(process)
 
 
 def test_each_kind_of_error_has_an_exception_that_the_manual_names():

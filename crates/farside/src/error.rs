@@ -254,7 +254,3 @@ pub(crate) fn printable(bytes: &[u8]) -> String {
     }
     text
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/failures.md")]
-struct FailuresPage;

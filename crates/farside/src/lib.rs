@@ -77,6 +77,12 @@ mod compile_fail;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
-#[doc = include_str!("../../../docs/concepts.md")]
-#[doc = include_str!("../../../docs/services.md")]
+#[doc = include_str!("../../../docs/collectives.md")]
+#[doc = include_str!("../../../docs/failures.md")]
+#[doc = include_str!("../../../docs/how-to/healthy-service.md")]
+#[doc = include_str!("../../../docs/how-to/one-sided.md")]
+#[doc = include_str!("../../../docs/how-to/several-adapters.md")]
+#[doc = include_str!("../../../docs/how-to/tokio.md")]
+#[doc = include_str!("../../../docs/operations.md")]
+#[doc = include_str!("../../../docs/settings.md")]
 struct Manual;

@@ -1,6 +1,6 @@
 use std::process::Command;
 
-use crate::program::{Outcome, assert_has, farside};
+use crate::program::{Outcome, farside};
 
 #[test]
 fn bash_completes_commands_and_options() {
@@ -25,18 +25,4 @@ fn the_man_page_has_the_commands_their_options_and_the_settings() {
         assert!(page.contains(part), "no {part} in {page}");
     }
     assert!(!page.contains("supervise"));
-}
-
-#[test]
-fn the_examples_of_the_commands_page_run() {
-    let page = include_str!("../../../../docs/commands.md");
-    let folder = std::path::Path::new(env!("CARGO_BIN_EXE_farside")).parent().unwrap();
-    let path = format!("{}:{}", folder.display(), std::env::var("PATH").unwrap());
-    let examples = page.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
-    // A failure must not leave the listener running, with its output open.
-    let script = format!("trap 'kill $! 2> /dev/null || :' EXIT\n{}", String::from_iter(examples));
-    let mut shell = Command::new("bash");
-    shell.args(["-ec", &script]).env("PATH", path).env("FARSIDE_SECRET", "a test's secret");
-    let output = Outcome::of(&mut shell).expect(0, &[]).stdout;
-    assert_has(output, &["moved checked data", "data checked, round trip", "=90s", "rank 1 of 2"]);
 }

@@ -162,7 +162,3 @@ fn require(name: &str) -> Result<usize> {
         invalid(format!("{name:?} is not a setting ({advice})"))
     })
 }
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../../docs/settings.md")]
-struct SettingsPage;

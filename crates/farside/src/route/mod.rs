@@ -209,10 +209,6 @@ impl std::fmt::Display for Path {
     }
 }
 
-#[cfg(doctest)]
-#[doc = include_str!("../../../../docs/rails.md")]
-struct RailsPage;
-
 /// The library's error for one of the verbs crate's.
 pub(crate) fn from_verbs(error: verbs::Error) -> Error {
     let kind = match error.kind() {

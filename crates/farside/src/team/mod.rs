@@ -43,10 +43,6 @@ use crate::remote::RemoteRegion;
 use crate::sys::Creator;
 use crate::worker::{Shared, Worker};
 
-#[cfg(doctest)]
-#[doc = include_str!("../../../../docs/collectives.md")]
-struct Manual;
-
 /// Ranks that run collectives together.
 ///
 /// Every rank must make the same calls in the same order, though each may make a call blocking,
