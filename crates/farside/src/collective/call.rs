@@ -43,6 +43,13 @@ impl<'a> Buffers<'a> {
     pub fn in_place(data: SpanMut<'a>) -> Self {
         Self { input: data.readable(), output: data, in_place: true }
     }
+
+    /// Whether they overlap though they are meant to lie apart, as two ranges of a region can.
+    #[inline(always)]
+    pub fn clash(&self) -> bool {
+        let (from, to) = (self.input.start().addr().get(), self.output.start().addr().get());
+        !self.in_place && from.max(to) < (from + self.input.len()).min(to + self.output.len())
+    }
 }
 
 impl Recipe {
@@ -63,11 +70,7 @@ impl Recipe {
 
     pub fn signature(&self, shape: &Shape) -> Signature {
         let signature = self.signature_for(shape.len);
-        match self.counts.as_deref() {
-            None => signature,
-            Some(Counts { blocks, received: None }) => signature.with_counts(blocks),
-            Some(_) => signature.with_counts(&[]),
-        }
+        self.counts.as_ref().map_or(signature, |counts| signature.with_counts(counts.common()))
     }
 
     /// A shape whose extents lie inside `buffers`.
@@ -122,7 +125,9 @@ impl Recipe {
         };
         let (reads, writes) = shape.lens(rank, size);
         let (loose_input, loose_output) = (shape.displacements.as_deref())
-            .map_or((false, false), |given| (given.input.is_some(), given.output.is_some()));
+            .map_or((false, false), |given| {
+                (given.input.get().is_some(), given.output.get().is_some())
+            });
         let needs = match in_place {
             true => [
                 ("buffer", output, reads.max(writes), loose_input || loose_output),
@@ -142,8 +147,9 @@ impl Recipe {
                 ));
             }
         }
-        let (from, to) = (buffers.input.start().addr().get(), buffers.output.start().addr().get());
-        if !in_place && from.max(to) < (from + reads.unwrap_or(0)).min(to + writes.unwrap_or(0)) {
+        let input = buffers.input.first(reads.unwrap_or(0));
+        if (Buffers { input, output: buffers.output.first(writes.unwrap_or(0)), in_place }).clash()
+        {
             return Err("the input and the output overlap (use the in-place form)".into());
         }
         Ok(shape)
@@ -160,8 +166,8 @@ impl Recipe {
         let sent = counts.filter(|_| matches!(self.kind, Kind::Scatter | Kind::Alltoall));
         let received = counts.filter(|_| self.kind != Kind::Scatter);
         let sides = [
-            ("input", &given.input, sent.map(|counts| &counts.blocks)),
-            ("output", &given.output, received.map(Counts::of_output)),
+            ("input", given.input.get(), sent.map(|counts| &counts.blocks[..])),
+            ("output", given.output.get(), received.map(Counts::of_output)),
         ];
         let is_used = rank == self.root || !self.kind.has_root();
         for (name, starts, counts) in sides {
@@ -204,7 +210,10 @@ impl Recipe {
         let Some(Counts { blocks, received }) = self.counts.as_deref() else {
             return Ok(());
         };
-        if let Some(counts) = received.iter().chain([blocks]).find(|counts| counts.len() != size) {
+        let (blocks, received) = (&blocks[..], received.get());
+        if let Some(counts) =
+            received.into_iter().chain([blocks]).find(|counts| counts.len() != size)
+        {
             return Err(format!("there are {} counts, and each rank needs one", counts.len()));
         }
         if blocks

@@ -2,13 +2,12 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::Arc;
 
 use super::call::Recipe;
 use super::element::ElementType;
 use super::operator::Operator;
 use super::operator::sealed::Reducer;
-use super::shape::{Counts, Displacements};
+use super::recycle;
 use super::signature::Purpose;
 use crate::config::algorithms::Kind;
 use crate::memory::local::Plain;
@@ -53,9 +52,9 @@ impl<T: Plain> Collective<T> {
         }
     }
 
+    #[inline(always)]
     fn varied(mut self, blocks: &[usize], received: Option<&[usize]>) -> Self {
-        let counts = Counts { blocks: blocks.to_vec(), received: received.map(<[_]>::to_vec) };
-        self.recipe.counts = Some(Arc::new(counts));
+        self.recipe.counts = Some(recycle::counts(blocks, received));
         self
     }
 
@@ -125,21 +124,25 @@ impl<T: Plain> Collective<T> {
     }
 
     /// A gather in which rank `i` has `counts[i]` elements. Every rank gives the same counts.
+    #[inline(always)]
     pub fn gatherv(counts: &[usize], root: usize) -> Self {
         Self::gather(root).varied(counts, None)
     }
 
     /// A scatter in which rank `i` gets `counts[i]` elements. Every rank gives the same counts.
+    #[inline(always)]
     pub fn scatterv(counts: &[usize], root: usize) -> Self {
         Self::scatter(root).varied(counts, None)
     }
 
     /// An allgather in which rank `i` has `counts[i]` elements. Every rank gives the same counts.
+    #[inline(always)]
     pub fn allgatherv(counts: &[usize]) -> Self {
         Self::allgather().varied(counts, None)
     }
 
     /// An alltoall in which this rank sends `sent[i]` elements to rank `i`, and gets `received[i]` from it.
+    #[inline(always)]
     pub fn alltoallv(sent: &[usize], received: &[usize]) -> Self {
         Self::alltoall().varied(sent, Some(received))
     }
@@ -150,7 +153,8 @@ impl<T: Plain> Collective<T> {
     /// Displacements are each rank's own, and are ignored for an empty block and off the root.
     #[must_use]
     pub fn input_displacements(mut self, displacements: &[usize]) -> Self {
-        self.displacements().input = Some(displacements.to_vec());
+        let output = self.recipe.displacements.as_ref().and_then(|given| given.output.get());
+        self.recipe.displacements = Some(recycle::displacements(Some(displacements), output));
         self
     }
 
@@ -158,12 +162,9 @@ impl<T: Plain> Collective<T> {
     /// `alltoallv`. These blocks must not overlap. What lies between them stays as it is.
     #[must_use]
     pub fn output_displacements(mut self, displacements: &[usize]) -> Self {
-        self.displacements().output = Some(displacements.to_vec());
+        let input = self.recipe.displacements.as_ref().and_then(|given| given.input.get());
+        self.recipe.displacements = Some(recycle::displacements(input, Some(displacements)));
         self
-    }
-
-    fn displacements(&mut self) -> &mut Displacements {
-        Arc::make_mut(self.recipe.displacements.get_or_insert_default())
     }
 }
 

@@ -1,11 +1,10 @@
 //! A rank's record of its calls, which any thread can read without the team's lock.
 
 use std::collections::VecDeque;
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
-use std::sync::{Arc, Mutex};
 
-use super::shape::Counts;
 use super::signature::Signature;
 use super::tuning::{HISTORY, LISTED, LISTS};
 use crate::config::algorithms::Kind;
@@ -25,7 +24,9 @@ pub(crate) struct CallLog {
     /// The last call that had to wait, above the rank that it waited for.
     stalled: AtomicU64,
     /// The counts of the latest calls that have them, newest first.
-    lists: Mutex<VecDeque<Arc<Counts>>>,
+    lists: Mutex<VecDeque<Vec<usize>>>,
+    /// The hash of the newest.
+    newest_list: AtomicU64,
 }
 
 impl CallLog {
@@ -37,6 +38,7 @@ impl CallLog {
             limit: AtomicU64::new(u64::MAX),
             stalled: AtomicU64::new(u64::MAX),
             lists: Mutex::default(),
+            newest_list: AtomicU64::new(0),
         }
     }
 
@@ -59,11 +61,15 @@ impl CallLog {
     }
 
     /// Keeps a list that all ranks must give, before its call is recorded.
-    pub fn remember(&self, counts: &Arc<Counts>) {
-        let lists = &mut lock(&self.lists);
-        lists.retain(|known| known != counts);
-        lists.truncate(LISTS - 1);
-        lists.push_front(counts.clone());
+    pub fn remember(&self, counts: &[usize], signature: Signature) {
+        if (1..LISTED).contains(&counts.len()) && self.newest_list.load(Relaxed) != signature.size {
+            let lists = &mut lock(&self.lists);
+            let known = lists.iter().position(|known| known == counts);
+            let mut list = lists.remove(known.unwrap_or(LISTS - 1)).unwrap_or_default();
+            counts.clone_into(&mut list);
+            lists.push_front(list);
+            self.newest_list.store(signature.size, Relaxed);
+        }
     }
 
     #[inline(always)]
@@ -71,6 +77,7 @@ impl CallLog {
         self.finished.store(call + 1, Relaxed);
     }
 
+    #[inline]
     pub fn finished(&self) -> u64 {
         self.finished.load(Relaxed)
     }
@@ -94,7 +101,7 @@ impl CallLog {
         let first = (self.issued() + 1).saturating_sub(HISTORY as u64).clamp(start, end);
         calls.drain(..(first - start) as usize);
         let (lists, mut listed) = (lock(&self.lists), 0);
-        let lists = lists.iter().map(|counts| &counts.blocks).take_while(|list| {
+        let lists = lists.iter().take_while(|list| {
             listed += 1 + list.len();
             listed <= LISTED
         });

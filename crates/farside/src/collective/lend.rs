@@ -3,18 +3,20 @@
 
 #![allow(unsafe_code, reason = "lends a call's buffers until it ends")]
 
-use std::sync::Arc;
+use std::mem::ManuallyDrop;
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use smallbox::smallbox;
 
 use super::call::{Buffers, Recipe};
+use super::direct::Patience;
 use super::executor::Transfers;
 use super::operand::Operand;
-use super::queue::{Compiled, Locked, Queue, Queued};
+use super::queue::{Attempt, Compiled, Locked, Queue};
 use super::tuning::KEPT_SCRATCH;
 use crate::context::Context;
+use crate::engine::operations::OperationId;
 use crate::error::{Error, ErrorKind, Result};
 use crate::lend::without_unwinding;
 use crate::memory::buf::Buf;
@@ -30,7 +32,7 @@ unsafe fn extend(buffers: Buffers<'_>) -> Buffers<'static> {
 }
 
 /// Makes a call on borrowed buffers, and waits for it. It takes its arguments apart and by value, so
-/// that the short cut can keep them in registers.
+/// that the direct path can keep them in registers. `held` is the lock, if that path left the call open.
 #[inline(never)]
 pub(super) fn borrowed(
     queue: &Queue,
@@ -41,178 +43,304 @@ pub(super) fn borrowed(
     in_place: bool,
 ) -> Result<()> {
     let buffers = Buffers { input, output, in_place };
-    let mut state = held.map_or_else(|| queue.lock(), Ok)?;
-    let compiled = queue.compile(&mut state, &recipe, queue.shape(&recipe, &buffers)?);
     // SAFETY: a call that is queued is waited for below, with no way out before its end.
-    let (buffers, looks) = (unsafe { extend(buffers) }, queue.comm.worker.0.quick_looks());
-    let Some(queued) = queue.submit(state, &recipe, compiled, buffers, looks)? else {
-        return Ok(());
+    let lent = unsafe { extend(buffers) };
+    let number = match held.zip(queue.direct(&recipe, &buffers)) {
+        Some((state, (_, short))) => {
+            queue.refuse_reentry()?;
+            queue.defer(state, short, &recipe, lent)?
+        }
+        None => {
+            let mut state = queue.lock()?;
+            let compiled = queue.compile(&mut state, &recipe, queue.shape(&recipe, &buffers)?);
+            let looks = queue.comm.worker.0.quick_looks();
+            let Some(number) = queue.submit(state, &recipe, compiled, lent, looks)? else {
+                return Ok(());
+            };
+            number
+        }
     };
     without_unwinding(|| {
-        assert!(
-            matches!(queue.wait(queued.number, None), Ok(true)),
-            "this thread has just had the lock"
-        );
+        assert!(matches!(queue.wait(number, None), Ok(true)), "this thread has just had the lock");
     });
-    take_outcome(queue, queued)?
+    queue.outcome(number)
 }
 
-/// For a call that has ended. The outer error says that the engine cannot be entered.
-fn take_outcome(queue: &Queue, queued: Queued) -> Result<Result<()>> {
-    let outcome = queue.comm.worker.0.enter()?.take(queued.operation);
-    Ok(outcome.expect("a call's operation ends with it").map(drop))
+/// A handle that keeps a queue open.
+pub(crate) trait Handle: Clone {
+    fn queue(&self) -> &Queue;
 }
 
-/// A call that owns its buffers, and can be started again and again.
-pub(crate) struct OwnedCall<B: Send + 'static> {
-    /// Gone only once the call is being taken apart.
-    buffers: Option<B>,
-    /// Its spans stay valid when `B` is moved or forgotten, as an operand's do.
-    spans: fn(&mut B) -> Buffers<'_>,
-    pub recipe: Recipe,
-    compiled: Option<Compiled>,
-    /// The last start, until its outcome has been taken. Meanwhile nothing may touch `buffers`.
-    queued: Option<Queued>,
-    outcome: Result<()>,
-    queue: Arc<Queue>,
-}
+/// Finds the bytes of buffers. They stay valid when `B` is moved or forgotten, as an operand's do.
+pub(crate) struct Spans<B>(fn(&mut B) -> Buffers<'_>);
 
-impl<I: Send + 'static, O: Send + 'static> OwnedCall<(I, O)> {
-    pub fn apart<T>(queue: Arc<Queue>, recipe: Recipe, input: I, output: O) -> Self
+impl<I, O> Spans<(I, O)> {
+    #[inline(always)]
+    pub fn apart<T>() -> Self
     where
         I: Operand<T>,
         O: Operand<T>,
     {
-        Self::new(queue, recipe, (input, output), |(input, output)| {
-            Buffers::apart(input.bytes_mut().readable(), output.bytes_mut())
-        })
+        Self(|(input, output)| Buffers::apart(input.bytes_mut().readable(), output.bytes_mut()))
     }
 }
 
-impl<B: Send + 'static> OwnedCall<B> {
-    pub fn in_place<T>(queue: Arc<Queue>, recipe: Recipe, data: B) -> Self
+impl<B> Spans<B> {
+    #[inline(always)]
+    pub fn in_place<T>() -> Self
     where
         B: Operand<T>,
     {
-        Self::new(queue, recipe, data, |data| Buffers::in_place(data.bytes_mut()))
+        Self(|data| Buffers::in_place(data.bytes_mut()))
+    }
+}
+
+/// A schedule that a plan keeps from one start to the next.
+#[derive(Default)]
+pub(crate) struct Kept(Option<Compiled>);
+
+impl Kept {
+    /// Checks a call that needs a schedule, and compiles it unless it has the last one's shape.
+    fn update<'a>(
+        &mut self,
+        queue: &'a Queue,
+        recipe: &Recipe,
+        buffers: &Buffers,
+    ) -> Result<(Locked<'a>, &Compiled)> {
+        let (mut state, shape) = (queue.lock()?, queue.shape(recipe, buffers)?);
+        let known = self.0.take().filter(|compiled| compiled.shape == shape);
+        let compiled = known.unwrap_or_else(|| queue.compile(&mut state, recipe, shape));
+        Ok((state, self.0.insert(compiled)))
+    }
+}
+
+/// The buffers of a call, which can be started again and again, always through the same team.
+pub(crate) struct OwnedCall<B: Send + 'static, H: Handle> {
+    /// Gone only once the call is being taken apart.
+    buffers: Option<B>,
+    /// The last start, until its outcome has been taken. Meanwhile nothing may touch `buffers`.
+    queued: Option<Queued>,
+    outcome: Result<()>,
+    /// Taken when a start is first queued.
+    handle: Option<H>,
+}
+
+#[derive(Clone, Copy)]
+struct Queued {
+    number: u64,
+    operation: Option<OperationId>,
+}
+
+impl<B: Send + 'static, H: Handle> OwnedCall<B, H> {
+    #[inline(always)]
+    pub fn new(buffers: B) -> Self {
+        Self { buffers: Some(buffers), queued: None, outcome: Ok(()), handle: None }
     }
 
-    fn new(
-        queue: Arc<Queue>,
-        recipe: Recipe,
-        buffers: B,
-        spans: fn(&mut B) -> Buffers<'_>,
-    ) -> Self {
-        Self {
-            buffers: Some(buffers),
-            spans,
-            recipe,
-            compiled: None,
-            queued: None,
-            outcome: Ok(()),
-            queue,
-        }
+    #[inline(always)]
+    fn running(&self) -> Option<(&Queue, Queued)> {
+        self.queued.map(|queued| (self.handle.as_ref().expect("a start took one").queue(), queued))
     }
 
-    /// Checks and compiles the call, and with `starts` starts it. The buffers may have been replaced
-    /// since the last start, so they are checked each time.
-    pub fn prepare(&mut self, starts: bool) -> Result<()> {
-        if let Some(queued) = self.queued {
-            if !self.queue.has_ended(queued.number) {
-                let text = "cannot start a plan that is running (wait for it first)";
-                return Err(Error::new(ErrorKind::InvalidInput, text));
-            }
-            (self.outcome, self.queued) = (take_outcome(&self.queue, queued)?, None);
+    /// Checks and compiles a call.
+    pub fn prepare(
+        &mut self,
+        handle: &H,
+        recipe: &Recipe,
+        spans: &Spans<B>,
+        kept: &mut Kept,
+    ) -> Result<()> {
+        let buffers = spans.0(self.buffers().as_mut().expect("a call has its buffers"));
+        kept.update(handle.queue(), recipe, &buffers).map(drop)
+    }
+
+    /// Fails only if the call does not count. The buffers may have been replaced since the last start,
+    /// so they are checked each time.
+    #[inline(always)]
+    pub fn start(
+        &mut self,
+        handle: &H,
+        recipe: &Recipe,
+        spans: &Spans<B>,
+        kept: Option<&mut Kept>,
+    ) -> Result<()> {
+        if self.queued.is_some() {
+            self.make_way()?;
         }
-        let (queue, recipe) = (&*self.queue, &self.recipe);
-        let mut state = queue.lock()?;
-        let buffers = (self.spans)(self.buffers.as_mut().expect("a call has its buffers"));
-        let shape = queue.shape(recipe, &buffers)?;
-        let known = self.compiled.take().filter(|compiled| compiled.shape == shape);
-        let compiled =
-            self.compiled.insert(known.unwrap_or_else(|| queue.compile(&mut state, recipe, shape)));
-        if starts {
-            let issued = queue.comm.log.issued();
-            // SAFETY: see `spans` and `queued`. Dropping gives the buffers to the operation.
-            let submitted =
-                queue.submit(state, recipe, compiled.clone(), unsafe { extend(buffers) }, 1);
-            self.queued = submitted.as_ref().ok().copied().flatten();
-            self.outcome = submitted.map(drop);
-            if self.queued.is_some() {
-                queue.leave_to_service();
-            } else if queue.comm.log.issued() == issued {
-                return self.outcome.clone();
+        let queue = handle.queue();
+        let buffers = spans.0(self.buffers.as_mut().expect("a call has its buffers"));
+        // SAFETY: see `Spans` and `queued`. Dropping gives the buffers to the call's operation.
+        let buffers = unsafe { extend(buffers) };
+        let started = match queue.direct(recipe, &buffers).filter(|_| !buffers.clash()) {
+            Some(direct) => match queue.attempt(direct, recipe, buffers, Patience::None)? {
+                Attempt::Ended => Ok(None),
+                Attempt::Open(state) => {
+                    let number = queue.defer(state, direct.1, recipe, buffers)?;
+                    queue.keep_service_looking(number);
+                    Ok(Some(number))
+                }
+            },
+            None => {
+                let Buffers { input, output, in_place } = buffers;
+                start_schedule(queue, recipe.clone(), input, output, in_place, kept)?
             }
+        };
+        if let Ok(Some(number)) = started {
+            self.handle.get_or_insert_with(|| handle.clone());
+            self.queued = Some(Queued { number, operation: None });
         }
+        self.outcome = started.map(drop);
         Ok(())
     }
 
+    /// Takes the outcome of a start that nobody has waited for.
+    #[cold]
+    fn make_way(&mut self) -> Result<()> {
+        if !self.has_ended() {
+            let text = "cannot start a plan that is running (wait for it first)";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        self.settle()
+    }
+
     /// Makes `error` the outcome of a start that has failed.
+    #[inline(always)]
     pub fn refuse(&mut self, error: Error) {
         self.outcome = Err(error);
     }
 
     /// Whether the last start has ended, without advancing it.
     pub fn has_ended(&self) -> bool {
-        self.queued.is_none_or(|queued| self.queue.has_ended(queued.number))
+        self.running().is_none_or(|(queue, queued)| queue.has_ended(queued.number))
     }
 
-    /// Says whether the last start has ended by `deadline`. In a forked child nothing runs, so it has.
-    pub fn wait_until(&self, deadline: Option<Instant>) -> bool {
-        let waited =
-            self.queued.map_or(Ok(true), |queued| self.queue.wait(queued.number, deadline));
-        waited.unwrap_or_else(|error| error.kind() == ErrorKind::Forked)
+    /// Says whether the last start has ended within `timeout`. In a forked child nothing runs, so it has.
+    pub fn wait_for(&self, timeout: Duration) -> bool {
+        let Some((queue, Queued { number, .. })) = self.running() else { return true };
+        queue.has_ended(number)
+            || queue.end_directly(number, false)
+            || (queue.wait(number, Instant::now().checked_add(timeout)))
+                .unwrap_or_else(|error| error.kind() == ErrorKind::Forked)
     }
 
     /// Has `waker` woken when the last start ends. False if it has.
-    pub fn wake_when_ended(&self, waker: &Waker) -> bool {
-        let (Some(queued), waker) = (self.queued, waker.clone()) else { return false };
-        let Ok(mut engine) = self.queue.comm.worker.0.enter() else { return false };
-        if engine.is_done(queued.operation) {
+    pub fn wake_when_ended(&mut self, waker: &Waker) -> bool {
+        let (Some(queued), Some(handle)) = (&mut self.queued, &self.handle) else { return false };
+        let (queue, waker) = (handle.queue(), waker.clone());
+        queued.operation = queued.operation.or_else(|| queue.operation_for(queued.number).ok()?);
+        let Some(operation) = queued.operation else { return false };
+        let Ok(mut engine) = queue.comm.worker.0.enter() else { return false };
+        if engine.is_done(operation) {
             return false;
         }
-        engine.set_waker(queued.operation, waker);
+        engine.set_waker(operation, waker);
         drop(engine);
-        self.queue.hurry();
+        queue.hurry();
         true
     }
 
     /// Waits for the last start to end, and gives its outcome.
+    #[inline(always)]
     pub fn wait(&mut self) -> Result<()> {
-        if let Some(queued) = self.queued {
-            match self
-                .queue
-                .wait(queued.number, None)
-                .and_then(|_| take_outcome(&self.queue, queued))
-            {
-                Ok(outcome) => self.outcome = outcome,
-                Err(error) if error.kind() == ErrorKind::Forked => self.outcome = Err(error),
-                Err(error) => return Err(error),
-            }
+        self.settle()?;
+        self.outcome.clone()
+    }
+
+    /// Waits for the last start to end, and notes its outcome. It fails if it cannot wait.
+    #[inline(always)]
+    fn settle(&mut self) -> Result<()> {
+        if let Some((queue, queued @ Queued { number, operation })) = self.running() {
+            let is_plain = operation.is_none() && !queue.has_ended(number);
+            self.outcome = match is_plain && queue.end_directly(number, true) {
+                true => queue.outcome(number),
+                false => wait_long(queue, queued)?,
+            };
             self.queued = None;
         }
-        self.outcome.clone()
+        Ok(())
     }
 
     /// Waits first, and gives the place of the buffers.
     ///
     /// # Panics
     /// If it cannot wait, as within one of the team's own calls.
+    #[inline(always)]
     pub fn buffers(&mut self) -> &mut Option<B> {
-        if let (Err(error), Some(_)) = (self.wait(), self.queued) {
+        if let Err(error) = self.settle() {
             panic!("{error}");
         }
         &mut self.buffers
     }
+
+    /// As [`Self::buffers`], and takes them and the outcome.
+    #[inline(always)]
+    pub fn finish(&mut self) -> (Option<B>, Result<()>) {
+        (self.buffers().take(), std::mem::replace(&mut self.outcome, Ok(())))
+    }
 }
 
-impl<B: Send + 'static> Drop for OwnedCall<B> {
+/// The outer error says that the call does not count. It takes its arguments as [`borrowed`] does.
+#[inline(never)]
+fn start_schedule(
+    queue: &Queue,
+    recipe: Recipe,
+    input: Span<'static>,
+    output: SpanMut<'static>,
+    in_place: bool,
+    kept: Option<&mut Kept>,
+) -> Result<Result<Option<u64>>> {
+    let (buffers, mut unkept) = (Buffers { input, output, in_place }, Kept::default());
+    let (state, compiled) = kept.unwrap_or(&mut unkept).update(queue, &recipe, &buffers)?;
+    let issued = queue.comm.log.issued();
+    match queue.submit(state, &recipe, compiled.clone(), buffers, 1) {
+        Ok(Some(number)) => {
+            queue.leave_to_service(number + 1);
+            Ok(Ok(Some(number)))
+        }
+        Err(error) if queue.comm.log.issued() == issued => Err(error),
+        ended => Ok(ended),
+    }
+}
+
+/// The outer error says that it cannot wait.
+#[inline(never)]
+fn wait_long(queue: &Queue, Queued { number, operation }: Queued) -> Result<Result<()>> {
+    match queue.wait(number, None) {
+        Err(error) if error.kind() == ErrorKind::Forked => return Ok(Err(error)),
+        waited => waited?,
+    };
+    if let Some(operation) = operation {
+        queue.comm.worker.0.enter()?.take(operation);
+    }
+    Ok(queue.outcome(number))
+}
+
+impl<B: Send + 'static, H: Handle> Drop for OwnedCall<B, H> {
+    #[inline(always)]
     fn drop(&mut self) {
-        let Some(queued) = self.queued else { return };
-        let buffers = self.buffers.take();
-        match self.queue.comm.worker.0.enter() {
-            Ok(mut engine) => engine.detach(queued.operation, Some(smallbox!(buffers))),
-            Err(_) => std::mem::forget(buffers),
+        /// The buffers leak unless the call has ended or its operation takes them.
+        #[cold]
+        fn detach<B: Send + 'static>(
+            queue: &Queue,
+            queued: Queued,
+            buffers: ManuallyDrop<Option<B>>,
+        ) {
+            let operation = match queued.operation {
+                None if !queue.has_ended(queued.number) => queue.operation_for(queued.number),
+                known => Ok(known),
+            };
+            let entered = |operation| Ok((queue.comm.worker.0.enter()?, operation));
+            match operation.and_then(|operation| operation.map(entered).transpose()) {
+                Ok(Some((mut engine, operation))) => {
+                    engine.detach(operation, Some(smallbox!(ManuallyDrop::into_inner(buffers))))
+                }
+                Ok(None) => drop(ManuallyDrop::into_inner(buffers)),
+                Err(_) => {}
+            }
+        }
+
+        if let (Some(queued), Some(handle)) = (self.queued, &self.handle) {
+            detach(handle.queue(), queued, ManuallyDrop::new(self.buffers.take()));
         }
     }
 }

@@ -3,7 +3,7 @@
 //!
 //! A [`description::Collective`] and its buffers give a shape (`call`), which an `algorithm` compiles
 //! into a `schedule`. The `queue` keeps a rank's calls in order, and its `executor` runs them over the
-//! host's shared `segment` and over endpoints. Small blocking calls on one host take the short cut in `direct`.
+//! host's shared `segment` and over endpoints. Short calls on one host need no schedule: see `direct`.
 
 mod algorithm;
 mod arithmetic;
@@ -19,6 +19,7 @@ pub(crate) mod operand;
 pub(crate) mod operator;
 mod position;
 pub(crate) mod queue;
+mod recycle;
 mod schedule;
 pub(crate) mod segment;
 mod shape;

@@ -1,7 +1,6 @@
-//! Where a rank is in its schedule. It unrolls loops, and turns the steps of streams into plain ones.
+//! Where a rank is in its schedule. It unrolls loops.
 
-use super::schedule::{Announcement, Area, Extent, Schedule, Step};
-use super::tuning::FRAGMENT;
+use super::schedule::{Area, Extent, Schedule, Step};
 
 #[derive(Default)]
 pub(super) struct Position {
@@ -10,15 +9,11 @@ pub(super) struct Position {
     shift: usize,
     /// The rounds that repeated laps have added.
     added_rounds: u32,
-    /// By member: where this rank's block starts in its stream. These and `longest` come from
-    /// shared memory, so they only ever choose a part of an extent.
-    starts: Vec<usize>,
-    longest: usize,
 }
 
 impl Position {
     pub fn rewind(&mut self) {
-        (self.next, self.shift, self.added_rounds, self.longest) = (0, 0, 0, 0);
+        *self = Self::default();
     }
 
     #[inline(always)]
@@ -36,42 +31,18 @@ impl Position {
         u64::from(schedule.rounds) + u64::from(self.added_rounds)
     }
 
-    pub fn learn(&mut self, member: u16, [start, _, total]: Announcement) {
-        let member = usize::from(member);
-        self.starts.resize(self.starts.len().max(member + 1), 0);
-        self.starts[member] = start as usize;
-        self.longest = self.longest.max(total as usize);
-    }
-
-    /// The next step that does something, for the rank that is `me` on its host.
+    /// The next step that does something.
     #[inline(always)]
-    pub fn step(&mut self, schedule: &Schedule, me: usize) -> Option<Step> {
+    pub fn step(&mut self, schedule: &Schedule) -> Option<Step> {
         loop {
-            let step = match *schedule.steps.get(self.next)? {
-                Step::Repeat { from, len, stride, rounds } => {
+            match *schedule.steps.get(self.next)? {
+                Step::Repeat { from, len, stride, rounds } if self.shift + stride < len => {
                     self.shift += stride;
-                    if self.shift < len.max(self.longest) {
-                        (self.next, self.added_rounds) = (from, self.round(rounds));
-                        continue;
-                    }
-                    (self.shift, self.longest) = (0, 0);
-                    None
+                    (self.next, self.added_rounds) = (from, self.round(rounds));
                 }
-                Step::Pack { round, from, start } => self
-                    .window(me as u16, round, from, start)
-                    .map(|(to, from)| Step::Copy { to, from, stream: false }),
-                Step::ExpectPart { member, round, to } => self
-                    .window(member, round, to, self.starts[usize::from(member)])
-                    .map(|_| Step::Expect { member, round: self.round(round) }),
-                Step::Unpack { member, round, to } => self
-                    .window(member, round, to, self.starts[usize::from(member)])
-                    .map(|(from, to)| Step::Copy { to, from, stream: false }),
-                step if self.added_rounds == 0 => Some(step),
-                step => Some(self.moved(step)),
-            };
-            match step {
-                Some(step) => return Some(step),
-                None => self.next += 1,
+                Step::Repeat { .. } => (self.next, self.shift) = (self.next + 1, 0),
+                step if self.added_rounds == 0 => return Some(step),
+                step => return Some(self.moved(step)),
             }
         }
     }
@@ -82,20 +53,6 @@ impl Position {
             Step::Copy { to, from, stream } => (to, from, stream),
             _ => unreachable!("only copies are interleaved"),
         }
-    }
-
-    /// What this lap's slot of `member` holds of a block at `start` in its stream: in the slot, and in the block.
-    fn window(
-        &self,
-        member: u16,
-        round: u32,
-        block: Extent,
-        start: usize,
-    ) -> Option<(Extent, Extent)> {
-        let area = Area::Slot { member, round: self.round(round), inline: false };
-        let slot = Extent::new(area, FRAGMENT).part(start.saturating_sub(self.shift)..FRAGMENT);
-        let part = block.part(self.shift.saturating_sub(start)..block.len).first(slot.len);
-        (part.len > 0).then(|| (slot.first(part.len), part))
     }
 
     fn round(&self, round: u32) -> u32 {
@@ -120,7 +77,7 @@ impl Position {
             Step::Publish { round } => Step::Publish { round: self.round(round) },
             Step::Expect { member, round } => Step::Expect { member, round: self.round(round) },
             Step::Release { rounds } => Step::Release { rounds: self.round(rounds) },
-            // No loop holds the others, and an announcement comes before any loop.
+            // No loop holds the others.
             step => step,
         }
     }

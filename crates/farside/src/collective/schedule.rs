@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::direct::Pair;
 use super::tuning::IN_FLIGHT;
 
 /// How many bytes fit in a slot's head, in the cache line of its flag.
@@ -104,46 +105,19 @@ pub(crate) enum Step {
         rounds: u32,
     },
     /// Goes back to step `from`, with private memory `stride` bytes and slots `rounds` further on, until
-    /// the laps cover `len` bytes and every stream that was announced.
+    /// the laps cover `len` bytes.
     Repeat {
         from: usize,
         len: usize,
         stride: usize,
         rounds: u32,
     },
-    /// Says where a reader's block lies in the rank's stream: all that it has for its host, end to end.
-    Announce {
-        to: Extent,
-        block: Announcement,
-    },
-    /// Reads what `member`, which is `rank`, has announced. The block must have `len` bytes.
-    Verify {
-        member: u16,
-        rank: usize,
-        from: Extent,
-        len: usize,
-    },
-    /// Copies what this lap's slot holds of a block that lies at `start` in the rank's stream.
-    Pack {
-        round: u32,
-        from: Extent,
-        start: usize,
-    },
-    /// An `Expect` and a `Copy`, if this lap's slot of `member` holds any of the block `to`.
-    ExpectPart {
-        member: u16,
-        round: u32,
-        to: Extent,
-    },
-    Unpack {
-        member: u16,
-        round: u32,
-        to: Extent,
+    /// Exchanges the schedule's `pairs` within the host. No other step of the call uses the segment.
+    Exchange {
+        input: Extent,
+        output: Extent,
     },
 }
-
-/// A block's start and length in a stream, and the length of the stream.
-pub(super) type Announcement = [u64; 3];
 
 #[derive(Debug, Default)]
 pub(crate) struct Schedule {
@@ -153,6 +127,8 @@ pub(crate) struct Schedule {
     pub rounds: u32,
     /// The ranks that it exchanges messages with.
     pub peers: Vec<usize>,
+    /// By member: the blocks of a [`Step::Exchange`].
+    pub pairs: Vec<Pair>,
 }
 
 /// The sends or the receives that may still be in flight at the end of the steps so far.
@@ -355,6 +331,12 @@ impl Builder {
     /// The team's number for a position.
     pub fn rank(&self, position: usize) -> usize {
         self.ranks[position]
+    }
+
+    /// The blocks of `pairs` must lie apart from those that transfers write.
+    pub fn exchange(&mut self, input: Extent, output: Extent, pairs: Vec<Pair>) {
+        self.schedule.pairs = pairs;
+        self.push(Step::Exchange { input, output });
     }
 
     /// Where the next step will stand.

@@ -1,30 +1,63 @@
 //! The shape of a call: all that its schedule depends on, apart from where the ranks are.
 
+use std::fmt;
 use std::sync::Arc;
 
 use super::schedule::{Area, Extent};
 use crate::config::algorithms::Kind;
 
 /// The element counts of a variable-count form, one a rank.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Counts {
     pub blocks: Vec<usize>,
     /// For alltoallv, whose `blocks` are those sent.
-    pub received: Option<Vec<usize>>,
+    pub received: OptionalList,
 }
 
 impl Counts {
     /// For a call whose output has a block from each rank.
-    pub fn of_output(&self) -> &Vec<usize> {
-        self.received.as_ref().unwrap_or(&self.blocks)
+    #[inline]
+    pub fn of_output(&self) -> &[usize] {
+        self.received.get().unwrap_or(&self.blocks)
+    }
+
+    /// Those that all ranks must give alike.
+    #[inline]
+    pub fn common(&self) -> &[usize] {
+        if self.received.get().is_some() { &[] } else { &self.blocks }
     }
 }
 
 /// The element at which each rank's block starts. No other rank knows them, so they change no message or slot.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Debug, Default, PartialEq, Eq)]
 pub(crate) struct Displacements {
-    pub input: Option<Vec<usize>>,
-    pub output: Option<Vec<usize>>,
+    pub input: OptionalList,
+    pub output: OptionalList,
+}
+
+/// It keeps its memory while there is no list.
+#[derive(Default, PartialEq, Eq)]
+pub(crate) struct OptionalList {
+    is_given: bool,
+    list: Vec<usize>,
+}
+
+impl OptionalList {
+    #[inline]
+    pub fn get(&self) -> Option<&[usize]> {
+        self.is_given.then_some(&self.list)
+    }
+
+    pub fn assign(&mut self, list: Option<&[usize]>) {
+        self.is_given = list.is_some();
+        list.unwrap_or_default().clone_into(&mut self.list);
+    }
+}
+
+impl fmt::Debug for OptionalList {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.get().fmt(f)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -60,7 +93,7 @@ impl Shape {
             Some(counts) => (
                 bytes(&counts.blocks[rank..=rank], None),
                 bytes(&counts.blocks, self.starts()),
-                counts.received.as_ref().map(|received| bytes(received, self.output_starts())),
+                counts.received.get().map(|received| bytes(received, self.output_starts())),
             ),
         };
         let at_root = |len| (rank == self.root).then_some(len);
@@ -98,25 +131,21 @@ impl Shape {
 
     /// The same call with blocks of so many bytes.
     pub fn with_blocks(&self, lens: impl Iterator<Item = usize>) -> Self {
-        let counts = Counts { blocks: lens.map(|len| len / self.unit).collect(), received: None };
+        let counts =
+            Counts { blocks: lens.map(|len| len / self.unit).collect(), ..Counts::default() };
         Self { counts: Some(Arc::new(counts)), ..self.clone() }
     }
 
     /// Of the buffer that has one for each rank. In an alltoall that is the input.
     pub fn blocks(&self, size: usize) -> Blocks {
-        self.blocks_of(self.counts.as_ref().map(|counts| &counts.blocks), self.starts(), size)
+        self.blocks_of(self.counts.as_ref().map(|counts| &counts.blocks[..]), self.starts(), size)
     }
 
     pub fn output_blocks(&self, size: usize) -> Blocks {
         self.blocks_of(self.counts.as_deref().map(Counts::of_output), self.output_starts(), size)
     }
 
-    fn blocks_of(
-        &self,
-        counts: Option<&Vec<usize>>,
-        starts: Option<&[usize]>,
-        size: usize,
-    ) -> Blocks {
+    fn blocks_of(&self, counts: Option<&[usize]>, starts: Option<&[usize]>, size: usize) -> Blocks {
         let Some(counts) = counts else { return Blocks::new((0..size).map(|_| self.len)) };
         let start =
             |(start, count): (&usize, &usize)| if *count > 0 { start * self.unit } else { 0 };
@@ -129,13 +158,13 @@ impl Shape {
     /// The displacements of [`Self::blocks`].
     fn starts(&self) -> Option<&[usize]> {
         match self.kind {
-            Kind::Scatter | Kind::Alltoall => self.displacements.as_ref()?.input.as_deref(),
+            Kind::Scatter | Kind::Alltoall => self.displacements.as_ref()?.input.get(),
             _ => self.output_starts(),
         }
     }
 
     fn output_starts(&self) -> Option<&[usize]> {
-        self.displacements.as_ref()?.output.as_deref()
+        self.displacements.as_ref()?.output.get()
     }
 }
 

@@ -46,6 +46,7 @@ impl Signature {
         Self { form: kind as u64 | op << 5 | element << 9 | (root as u64) << 32, size: len as u64 }
     }
 
+    #[inline]
     pub fn with_counts(self, counts: &[usize]) -> Self {
         Self { form: self.form | VARIED, size: hash(counts) }
     }
@@ -126,6 +127,7 @@ impl Signature {
     }
 }
 
+#[inline]
 fn hash(counts: &[usize]) -> u64 {
     counts.iter().fold(1, |hash, count| mix(hash, *count as u64))
 }

@@ -22,7 +22,7 @@ pub(super) const ROUNDS_AHEAD: usize = 2;
 pub(super) const FRAGMENT: usize = 64 * KIB;
 /// Each rank reduces everything, in one round, if that reads at most this much more than sharing the work.
 const FLAT_REDUCTION: usize = 24 * KIB;
-/// Blocking calls that post at most this much skip the schedule. At most `FRAGMENT`.
+/// Calls that post at most this much skip the schedule. At most `FRAGMENT`.
 pub(super) const DIRECT: usize = 16 * KIB;
 /// While it waits, such a call fetches up to this many bytes of its next slot for writing.
 pub(super) const PREFETCH: usize = 4 * KIB;
@@ -87,6 +87,8 @@ pub(super) const CACHED_SCHEDULES: usize = 32;
 pub(super) const CACHED_STEPS: usize = 64 * 1024;
 /// Scratch beyond this size goes back to the pool after its call.
 pub(super) const KEPT_SCRATCH: usize = 16 * MIB;
+/// How many lists of counts a thread keeps to fill again, and how many of displacements.
+pub(super) const RECYCLED_LISTS: usize = 16;
 
 // Waiting.
 
@@ -113,8 +115,12 @@ pub(crate) const HISTORY: usize = 128;
 pub(super) const LISTS: usize = 8;
 pub(crate) const LISTED: usize = 1025;
 
+/// Goes up when an algorithm changes what it posts or sends.
+const REVISION: usize = 2;
+
 /// What two builds must share for their schedules to fit together.
-pub(crate) const FINGERPRINT: [usize; 17] = [
+pub(crate) const FINGERPRINT: [usize; 18] = [
+    REVISION,
     MOST_MEMBERS,
     HEADS as usize,
     BODIES as usize,
@@ -135,4 +141,5 @@ pub(crate) const FINGERPRINT: [usize; 17] = [
 ];
 
 const _: () = assert!(2 * ROUNDS_AHEAD + 2 <= BODIES as usize && BODIES <= HEADS);
-const _: () = assert!(DIRECT <= FRAGMENT && MOST_MEMBERS * super::schedule::INLINE <= FRAGMENT);
+const _: () = assert!(DIRECT + 4 * MOST_MEMBERS <= FRAGMENT);
+const _: () = assert!(MOST_MEMBERS * super::schedule::INLINE <= FRAGMENT);

@@ -3,6 +3,7 @@
 use super::Team;
 use crate::collective::call::Buffers;
 use crate::collective::description::Collective;
+use crate::collective::lend::Handle;
 use crate::collective::operator::Operator;
 use crate::error::Result;
 use crate::memory::local::Plain;

@@ -31,6 +31,7 @@ pub use {bootstrap::fuzz::bootstrap, failure::fuzz::notice};
 
 use crate::collective::description::Collective;
 use crate::collective::group::Group;
+use crate::collective::lend::Handle;
 use crate::collective::queue::Queue;
 use crate::collective::signature::Purpose;
 use crate::collective::topology::Topology;
@@ -130,11 +131,6 @@ impl Team {
 
     fn new(member: Arc<Member>, queue: Arc<Queue>) -> Self {
         Self(Arc::new(Membership { queue, member, creator: Creator::now() }))
-    }
-
-    #[inline(always)]
-    fn queue(&self) -> &Arc<Queue> {
-        &self.0.queue
     }
 
     fn member(&self) -> &Member {
@@ -273,6 +269,13 @@ impl Team {
         self.run(&Collective::allgatherv(&lens).part_of(purpose), own, &mut all)?;
         let mut rest = all.into_iter();
         Ok(lens.into_iter().map(|len| rest.by_ref().take(len).collect()).collect())
+    }
+}
+
+impl Handle for Team {
+    #[inline(always)]
+    fn queue(&self) -> &Queue {
+        &self.0.queue
     }
 }
 

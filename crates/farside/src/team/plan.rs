@@ -4,12 +4,14 @@ use std::fmt;
 use std::future::Future;
 use std::pin::Pin;
 use std::task::{self, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Team;
+use crate::collective::call::Recipe;
 use crate::collective::description::Collective;
-use crate::collective::lend::OwnedCall;
+use crate::collective::lend::{Kept, OwnedCall, Spans};
 use crate::collective::operand::Operand;
+use crate::config::algorithms::Kind;
 use crate::error::{Failed, Result};
 use crate::memory::local::Plain;
 
@@ -32,37 +34,44 @@ use crate::memory::local::Plain;
 /// # Ok::<(), farside::Error>(())
 /// ```
 pub struct Plan<B: Send + 'static> {
-    call: OwnedCall<B>,
-    /// Keeps the rank in the team.
-    _team: Team,
+    call: OwnedCall<B, Team>,
+    recipe: Recipe,
+    spans: Spans<B>,
+    kept: Kept,
+    team: Team,
 }
 
 /// A collective in flight. It completes whether or not anyone waits for it.
 ///
 /// Dropping it lets the collective finish unobserved, as long as the team lives.
 #[must_use = "it holds the buffers and the outcome"]
-pub struct Pending<B: Send + 'static>(Plan<B>);
+pub struct Pending<B: Send + 'static> {
+    call: OwnedCall<B, Team>,
+    kind: Kind,
+}
 
 type Planned<B> = Result<Plan<B>, Failed<B>>;
 
 impl Team {
     /// Starts a collective, which gives its buffers back when it ends. Bad arguments show up there too.
+    #[inline(always)]
     pub fn start<T: Plain, I: Operand<T>, O: Operand<T>>(
         &self,
         collective: &Collective<T>,
         input: I,
         output: O,
     ) -> Pending<(I, O)> {
-        Pending::start(self.apart(collective, input, output))
+        Pending::start(self, &collective.recipe, Spans::apart(), (input, output))
     }
 
     /// As [`Self::start`], with one buffer for input and output.
+    #[inline(always)]
     pub fn start_in_place<T: Plain, B: Operand<T>>(
         &self,
         collective: &Collective<T>,
         data: B,
     ) -> Pending<B> {
-        Pending::start(self.in_place(collective, data))
+        Pending::start(self, &collective.recipe, Spans::in_place(), data)
     }
 
     /// Compiles a collective for these buffers. It involves no other rank.
@@ -72,7 +81,7 @@ impl Team {
         input: I,
         output: O,
     ) -> Planned<(I, O)> {
-        self.apart(collective, input, output).checked()
+        Plan::new(self, &collective.recipe, Spans::apart(), (input, output))
     }
 
     /// As [`Self::plan`], with one buffer for input and output.
@@ -81,36 +90,23 @@ impl Team {
         collective: &Collective<T>,
         data: B,
     ) -> Planned<B> {
-        self.in_place(collective, data).checked()
-    }
-
-    fn apart<T, I: Operand<T>, O: Operand<T>>(
-        &self,
-        collective: &Collective<T>,
-        input: I,
-        output: O,
-    ) -> Plan<(I, O)> {
-        let call = OwnedCall::apart(self.queue().clone(), collective.recipe.clone(), input, output);
-        Plan { call, _team: self.clone() }
-    }
-
-    fn in_place<T, B: Operand<T>>(&self, collective: &Collective<T>, data: B) -> Plan<B> {
-        let call = OwnedCall::in_place(self.queue().clone(), collective.recipe.clone(), data);
-        Plan { call, _team: self.clone() }
+        Plan::new(self, &collective.recipe, Spans::in_place(), data)
     }
 }
 
 impl<B: Send + 'static> Plan<B> {
-    fn checked(mut self) -> Planned<B> {
-        match self.call.prepare(false) {
-            Ok(()) => Ok(self),
-            Err(error) => Err(Failed { error, buffer: self.into_buffers() }),
+    fn new(team: &Team, recipe: &Recipe, spans: Spans<B>, buffers: B) -> Planned<B> {
+        let (call, kept) = (OwnedCall::new(buffers), Kept::default());
+        let mut plan = Self { call, recipe: recipe.clone(), spans, kept, team: team.clone() };
+        match plan.call.prepare(team, recipe, &plan.spans, &mut plan.kept) {
+            Ok(()) => Ok(plan),
+            Err(error) => Err(Failed { error, buffer: plan.into_buffers() }),
         }
     }
 
     /// Starts the collective on what the buffers hold now.
     pub fn start(&mut self) -> Result<()> {
-        self.call.prepare(true)
+        self.call.start(&self.team, &self.recipe, &self.spans, Some(&mut self.kept))
     }
 
     /// Whether the last start has ended, well or badly.
@@ -120,10 +116,11 @@ impl<B: Send + 'static> Plan<B> {
 
     /// Waits for at most `timeout`, and says whether the last start has ended. It cancels nothing.
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
-        self.call.wait_until(Instant::now().checked_add(timeout))
+        self.call.wait_for(timeout)
     }
 
     /// Waits for the last start to end, and gives its outcome.
+    #[inline]
     pub fn wait(&mut self) -> Result<()> {
         self.call.wait()
     }
@@ -148,33 +145,36 @@ impl<B: Send + 'static> Plan<B> {
 }
 
 impl<B: Send + 'static> Pending<B> {
-    fn start(mut plan: Plan<B>) -> Self {
-        if let Err(error) = plan.start() {
-            plan.call.refuse(error);
+    #[inline(always)]
+    fn start(team: &Team, recipe: &Recipe, spans: Spans<B>, buffers: B) -> Self {
+        let mut call = OwnedCall::new(buffers);
+        if let Err(error) = call.start(team, recipe, &spans, None) {
+            call.refuse(error);
         }
-        Self(plan)
+        Self { call, kind: recipe.kind }
     }
 
     /// Whether the collective has ended, well or badly.
     pub fn is_done(&self) -> bool {
-        self.0.is_done()
+        self.wait_timeout(Duration::ZERO)
     }
 
     /// Waits for at most `timeout`, and says whether the collective has ended. It cancels nothing:
     /// [`Team::abort`] does.
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
-        self.0.wait_timeout(timeout)
+        self.call.wait_for(timeout)
     }
 
     /// Waits for the collective to end, and gives the buffers back.
+    #[inline(always)]
     pub fn wait(mut self) -> Result<B, Failed<B>> {
         self.finish()
     }
 
+    #[inline(always)]
     fn finish(&mut self) -> Result<B, Failed<B>> {
-        let outcome = self.0.wait();
-        let buffer =
-            self.0.call.buffers().take().expect("a collective was polled after it had ended");
+        let (buffer, outcome) = self.call.finish();
+        let buffer = buffer.expect("a collective was polled after it had ended");
         match outcome {
             Ok(()) => Ok(buffer),
             Err(error) => Err(Failed { error, buffer }),
@@ -186,14 +186,17 @@ impl<B: Send + Unpin + 'static> Future for Pending<B> {
     type Output = Result<B, Failed<B>>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        self.0.poll_wait(context).map(|_| self.finish())
+        if !self.is_done() && self.call.wake_when_ended(context.waker()) {
+            return Poll::Pending;
+        }
+        Poll::Ready(self.finish())
     }
 }
 
 impl<B: Send + 'static> fmt::Debug for Plan<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Plan")
-            .field("kind", &self.call.recipe.kind)
+            .field("kind", &self.recipe.kind)
             .field("done", &self.call.has_ended())
             .finish()
     }
@@ -201,6 +204,9 @@ impl<B: Send + 'static> fmt::Debug for Plan<B> {
 
 impl<B: Send + 'static> fmt::Debug for Pending<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Pending").field(&self.0).finish()
+        f.debug_struct("Pending")
+            .field("kind", &self.kind)
+            .field("done", &self.call.has_ended())
+            .finish()
     }
 }

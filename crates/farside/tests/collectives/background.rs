@@ -229,6 +229,70 @@ fn a_plan_and_a_repeated_blocking_call_allocate_nothing() {
 }
 
 #[test]
+fn started_calls_and_counts_that_keep_changing_allocate_nothing() {
+    let job = team_job(|team| {
+        let (me, mut step) = (team.rank(), 0);
+        let (input, mut output) = (vec![1u8; 400_000], vec![0u8; 400_000]);
+        let mut owned = [vec![0u64], vec![0; 3], vec![0; 3]];
+        let mut calls = || {
+            step += 1;
+            let [one, from, to] = std::mem::take(&mut owned);
+            let first = team.start_in_place(&Collective::allreduce(Op::Sum), one);
+            let second = team.start(&Collective::alltoallv(&[1; 3], &[1; 3]), from, to);
+            let (from, to) = second.wait().unwrap();
+            owned = [first.wait().unwrap(), from, to];
+
+            let counts = [step, 2 * step, 5];
+            let (own, all) = (counts[me], counts.iter().sum());
+            for gather in [Collective::allgatherv(&counts), Collective::gatherv(&counts, 1)] {
+                team.run(&gather, &input[..own], &mut output[..all]).unwrap();
+            }
+            team.run(&Collective::scatterv(&counts, 2), &input[..all], &mut output[..own]).unwrap();
+            for least in [0, 100_000] {
+                let (counts, starts) = ([least + step; 3], [260_000, 130_000, 0]);
+                let alltoallv = Collective::alltoallv(&counts, &counts);
+                let displaced =
+                    alltoallv.input_displacements(&starts).output_displacements(&starts);
+                team.run(&displaced, &input, &mut output).unwrap();
+            }
+        };
+        // Queues grow to their size at first, and a long stall is looked into, so one clean batch counts.
+        let is_clean = |_| {
+            let before = ALLOCATIONS.get();
+            (0..10).for_each(|_| calls());
+            let mut most = [ALLOCATIONS.get() - before];
+            team.allreduce(&mut most, Op::Max).unwrap();
+            most == [0]
+        };
+        assert!((0..40).any(is_clean), "every batch allocated");
+    });
+    job.on(Layout::Shm).run(3);
+}
+
+#[test]
+fn a_short_call_that_nobody_waits_for_ends_after_a_run_of_those_awaited() {
+    let job = team_job(|team| {
+        for run in [0, 1, 300, 3000] {
+            for _ in 0..run {
+                team.start_in_place(&Collective::barrier(), ()).wait().unwrap();
+            }
+            std::thread::sleep(Duration::from_millis(5 * team.rank() as u64));
+            // The second is posted only once the first has ended.
+            let unawaited = [(); 2].map(|()| team.start_in_place(&Collective::barrier(), ()));
+            let (other, mut word) = (team.endpoint(1 - team.rank()).unwrap(), [0u8; 0]);
+            if team.rank() == 0 {
+                other.recv(0, &mut word).unwrap();
+            }
+            unawaited.into_iter().for_each(|pending| pending.wait().unwrap());
+            if team.rank() == 1 {
+                other.send(0, &word).unwrap();
+            }
+        }
+    });
+    job.on(Layout::Shm).run(2);
+}
+
+#[test]
 fn a_wait_that_times_out_cancels_nothing_and_an_idle_waiter_sleeps() {
     let job = team_job(|team| {
         team.barrier().unwrap();

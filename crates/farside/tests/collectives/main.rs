@@ -24,3 +24,4 @@ mod solvers;
 mod starting;
 mod stencil;
 mod two_cables;
+mod varying;

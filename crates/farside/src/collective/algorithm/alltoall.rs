@@ -1,7 +1,7 @@
 //! Alltoall by messages, and for blocks of any lengths within a host.
 
 use super::gather::copy_rotated;
-use super::slots;
+use crate::collective::direct::{Block, Pair};
 use crate::collective::schedule::{Builder, Extent};
 use crate::collective::shape::Blocks;
 
@@ -29,11 +29,16 @@ pub(super) fn direct(
             b.send(target, sent.of(input, target));
         }
     }
-    if let (Ok(member), 2..) = (neighbours.binary_search(&b.me), neighbours.len()) {
-        let blocks = |rank: usize| (sent.of(input, rank), received.of(output, rank));
-        b.among(neighbours.to_vec(), member, |b| slots::streams(b, blocks));
+    if neighbours.len() < 2 {
+        return b.copy(received.of(output, b.me), sent.of(input, b.me));
     }
-    b.copy(received.of(output, b.me), sent.of(input, b.me));
+    let block = |blocks: &Blocks, whole: Extent, rank| {
+        let Extent { offset, len, .. } = blocks.of(whole, rank);
+        Block { start: offset - whole.offset, len }
+    };
+    let pair =
+        |&rank| Pair { sent: block(sent, input, rank), received: block(received, output, rank) };
+    b.exchange(input, output, neighbours.iter().map(pair).collect());
 }
 
 /// log N steps: a block that has `distance` to go moves on in each step whose bit is set in it.

@@ -37,7 +37,7 @@ pub(super) fn compile(
     // block, so ranks could not plan its rounds.
     let has_slices = has_slots
         && shape.unit.saturating_mul(topology.widest()) <= FRAGMENT
-        && shape.counts.as_ref().is_none_or(|counts| counts.received.is_none());
+        && shape.counts.as_ref().is_none_or(|counts| counts.received.get().is_none());
     if size == 1 {
         packed(&mut b, shape, input, output, |b, _, from, to| b.copy(to, from.first(to.len)));
     } else if has_slices && topology.hosts.len() == 1 {

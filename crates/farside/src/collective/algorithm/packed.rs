@@ -16,17 +16,17 @@ pub(super) fn packed(
     };
     let (plain, size) = (Shape { displacements: None, ..shape.clone() }, b.size());
     let (mut from, mut to) = (input, output);
-    if displacements.input.is_some() {
+    if displacements.input.get().is_some() {
         let (close, apart) = (plain.blocks(size), shape.blocks(size));
         from = b.scratch(close.total());
         (0..size).for_each(|rank| b.copy(close.of(from, rank), apart.of(input, rank)));
     }
     let (close, apart) = (plain.output_blocks(size), shape.output_blocks(size));
-    if displacements.output.is_some() {
+    if displacements.output.get().is_some() {
         to = b.scratch(close.total());
     }
     algorithm(b, &plain, from, to);
-    if displacements.output.is_some() {
+    if displacements.output.get().is_some() {
         (0..size).for_each(|rank| b.copy(apart.of(output, rank), close.of(to, rank)));
     }
 }

@@ -2,12 +2,12 @@
 //!
 //! All are flat: in a round, members post a fragment and read the others' directly. So a rank that
 //! gets a core can do a whole round's work, and data is reduced straight out of its writer's slot.
-//! The blocking short cut in `direct` writes and reads the same bytes as a first round here.
+//! The path in `direct` writes and reads the same bytes as a first round here.
 
 use std::ops::Range;
 
 use super::interleave::interleave;
-use crate::collective::schedule::{Announcement, Area, Builder, Extent, INLINE, Step, pieces};
+use crate::collective::schedule::{Area, Builder, Extent, INLINE, Step, pieces};
 use crate::collective::shape::Blocks;
 use crate::collective::tuning::{FRAGMENT, ROUNDS_AHEAD, batch, reduces_flat};
 
@@ -345,46 +345,5 @@ pub(super) fn scan(b: &mut Builder, input: Extent, output: Extent, is_exclusive:
             total = to;
         }
         b.copy_result(to, total);
-    });
-}
-
-/// An alltoall of blocks whose lengths only their two ends know. `blocks` gives what this rank has
-/// for a rank, and where it puts what that one has for it.
-///
-/// In a first round, each member says where its blocks lie in its stream. Then all post their
-/// streams, a slot at a time, and a reader waits only for the slots that hold its blocks.
-pub(super) fn streams(b: &mut Builder, blocks: impl Fn(usize) -> (Extent, Extent)) {
-    const ENTRY: usize = size_of::<Announcement>();
-    let sent = Blocks::new(others(b).map(|reader| blocks(b.rank(reader)).0.len));
-    let first = b.take_rounds(1);
-    post(b, first, ENTRY * (b.size() - 1), |b, slot| {
-        for (index, reader) in others(b).enumerate() {
-            let block = [sent.start(index), sent.len(index), sent.total()].map(|len| len as u64);
-            b.push(Step::Announce { to: slot.piece(slice_position(b.me, reader), ENTRY), block });
-        }
-    });
-    for member in others(b) {
-        let (from, rank) = (expect_slice(b, member, first, ENTRY, ENTRY), b.rank(member));
-        b.push(Step::Verify { member: member as u16, rank, from, len: blocks(rank).1.len });
-    }
-    b.repeat(sent.total(), FRAGMENT, |b| {
-        let round = b.take_rounds(1) as u32;
-        post(b, round as usize, FRAGMENT, |b, _| {
-            for (index, reader) in others(b).enumerate().filter(|(index, _)| sent.len(*index) > 0) {
-                b.push(Step::Pack {
-                    round,
-                    from: blocks(b.rank(reader)).0,
-                    start: sent.start(index),
-                });
-            }
-        });
-        for member in others(b) {
-            let (to, member) = (blocks(b.rank(member)).1, member as u16);
-            if to.len > 0 {
-                b.push(Step::ExpectPart { member, round, to });
-                b.push(Step::Unpack { member, round, to });
-            }
-        }
-        b.push(Step::Release { rounds: round + 1 });
     });
 }

@@ -48,7 +48,7 @@ pub(super) struct Memory<'a> {
 impl<'a> Memory<'a> {
     #[inline(always)]
     pub fn segment(&self) -> &'a Segment {
-        self.segment.expect("only ranks that share a segment get steps on it")
+        self.segment.expect(super::HAS_SEGMENT)
     }
 
     /// The segment's number for a round of the call.

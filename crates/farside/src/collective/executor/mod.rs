@@ -1,4 +1,4 @@
-//! Runs one schedule at a time, over the segment and over endpoints. It never waits: it says what
+//! Runs one call at a time, over the segment and over endpoints. It never waits: it says what
 //! it is blocked on, and goes on from there later, on any thread.
 
 mod memory;
@@ -10,10 +10,10 @@ use std::time::Instant;
 use memory::{Memory, Private};
 pub(super) use transfers::Transfers;
 use transfers::{Direction, Wait};
-use zerocopy::IntoBytes;
 
 use super::arithmetic::{combine_located, divide, kernel_for};
 use super::call::Buffers;
+use super::direct::{Exchange, Lists, Patience, Round, Short, Stage, Stop};
 use super::element::ElementType;
 use super::group::Stall;
 use super::history::mismatch;
@@ -21,8 +21,9 @@ use super::lend::Scratch;
 use super::operator::sealed::Reducer;
 use super::position::Position;
 use super::queue::Communicator;
-use super::schedule::{Announcement, Schedule, Step};
-use super::segment::Awaited;
+use super::schedule::{Schedule, Step};
+use super::segment::{Awaited, Segment};
+use super::shape::{Counts, Displacements};
 use super::tuning::{LONGEST_SLEEP, STREAMING_TILE};
 use crate::engine::operations::OperationId;
 use crate::error::{Error, ErrorKind, Result, caught};
@@ -34,12 +35,15 @@ pub(super) struct Call {
     pub number: u64,
     /// Of the team's calls up to this one. It marks all the call's data.
     pub digest: u64,
-    pub schedule: Arc<Schedule>,
     /// Valid until the call has ended.
     pub buffers: Buffers<'static>,
-    pub element: Option<ElementType>,
     pub unit: usize,
-    pub reducer: Reducer,
+    pub work: Work,
+}
+
+pub(super) enum Work {
+    Direct { short: Short, counts: Option<Arc<Counts>>, displacements: Option<Arc<Displacements>> },
+    Scheduled { schedule: Arc<Schedule>, element: Option<ElementType>, reducer: Reducer },
 }
 
 /// Why a call cannot go on now.
@@ -64,8 +68,11 @@ pub(super) struct Turn {
 #[derive(Default)]
 pub(super) struct Executor {
     /// The segment's first round of the present call.
-    pub round: u64,
-    pub stores: StorePolicy,
+    round: u64,
+    stores: StorePolicy,
+    /// How far the present call has come on the direct path, or in its exchange.
+    pub stage: Stage,
+    exchange: Exchange,
     /// Counts the steps taken and the calls ended.
     pub moves: u64,
     has_begun: bool,
@@ -78,10 +85,69 @@ pub(super) struct Executor {
     scratch: Scratch,
 }
 
+const HAS_SEGMENT: &str = "only ranks that share a segment get work on it";
+
 #[repr(align(64))]
 struct Tile([u8; STREAMING_TILE]);
 
 impl Executor {
+    /// Takes a direct call from `stage` as far as it goes. Nothing in there fails, and no code of the user's runs.
+    #[inline(always)]
+    pub fn advance_direct(
+        &mut self,
+        (comm, segment): (&Communicator, &Segment),
+        (short, lists, digest): (Short, Option<Lists>, u64),
+        buffers: Buffers,
+        stage: &mut Stage,
+        (patience, end): (Patience, Option<Instant>),
+    ) -> Result<(), Stop> {
+        let (worker, stores) = (&*comm.worker.0, &self.stores);
+        let first = Round { worker, segment, stores, round: self.round, digest, patience, end };
+        self.round += first.advance(short, lists, buffers, stage, &mut self.exchange)?;
+        Ok(())
+    }
+
+    /// Advances `call`, which is the oldest in the queue, if it is direct and sound. True if it has ended.
+    #[inline(always)]
+    pub fn try_direct(&mut self, comm: &Communicator, call: &Call, patience: Patience) -> bool {
+        let has_ended = comm.log.allows(call.number)
+            && self.resume_direct(comm, call, patience, None).is_some_and(|went| went.is_ok());
+        if has_ended {
+            comm.log.finish(call.number);
+            (self.has_begun, self.stage, self.moves) = (false, 0, self.moves + 1);
+        }
+        has_ended
+    }
+
+    /// `None` if `call` has a schedule.
+    #[inline(always)]
+    fn resume_direct(
+        &mut self,
+        comm: &Communicator,
+        call: &Call,
+        patience: Patience,
+        end: Option<Instant>,
+    ) -> Option<Result<(), Stop>> {
+        let (Work::Direct { short, counts, displacements }, Some(segment)) =
+            (&call.work, &comm.segment)
+        else {
+            return None;
+        };
+        let (displacements, unit) = (displacements.as_deref(), call.unit);
+        let lists = counts.as_deref().map(|counts| Lists { counts, displacements, unit });
+        let (direct, mut stage) = ((*short, lists, call.digest), self.stage);
+        let went =
+            self.advance_direct((comm, segment), direct, call.buffers, &mut stage, (patience, end));
+        self.reach(stage);
+        Some(went)
+    }
+
+    #[inline(always)]
+    fn reach(&mut self, stage: Stage) {
+        self.moves += (stage - self.stage) as u64;
+        self.stage = stage;
+    }
+
     /// If it is blocked, the same call must come next. Otherwise the call has ended with this
     /// outcome, and nothing uses its buffers any more. It does not unwind.
     pub fn advance(
@@ -113,10 +179,9 @@ impl Executor {
             return Err(Blocked::Operation(operation));
         }
         if self.failure.is_none() {
-            self.round += self.position.rounds(&call.schedule);
             comm.log.finish(call.number);
         }
-        (self.has_begun, self.moves) = (false, self.moves + 1);
+        (self.has_begun, self.stage, self.moves) = (false, 0, self.moves + 1);
         self.position.rewind();
         self.transfers.rewind();
         self.scratch.trim(&self.transfers);
@@ -130,19 +195,25 @@ impl Executor {
         call: &Call,
         turn: Turn,
     ) -> Result<Option<Blocked>> {
-        if !self.has_begun {
+        if !self.has_begun && self.stage == 0 {
             comm.admit(call.number)?;
-            self.scratch.reserve(comm.worker.context(), call.schedule.scratch, &self.transfers)?;
-            self.transfers.dial(comm, call)?;
+        }
+        let patience = Patience::Looks(turn.looks);
+        let Work::Scheduled { schedule, element, reducer } = &call.work else {
+            let went = self.resume_direct(comm, call, patience, turn.end).expect(HAS_SEGMENT);
+            return went.map_or_else(|stop| self.stop_at(comm, call, stop), |()| Ok(None));
+        };
+        if !self.has_begun {
+            self.scratch.reserve(comm.worker.context(), schedule.scratch, &self.transfers)?;
+            self.transfers.dial(comm, &schedule.peers)?;
             self.has_begun = true;
         }
         if let Some(wait) = self.transfers.connect(comm)? {
             return self.stall_on(comm, call, wait);
         }
         let private = Private { buffers: call.buffers, scratch: self.scratch.span() };
-        let (segment, schedule) = (comm.segment.as_ref(), &*call.schedule);
-        let me = segment.map_or(0, |segment| segment.me);
-        while let Some(step) = self.position.step(schedule, me) {
+        let segment = comm.segment.as_ref();
+        while let Some(step) = self.position.step(schedule) {
             let memory = Memory { private, segment, stores: &self.stores, first: self.round };
             let (mut taken, mut awaited, mut may_pause) = (1, None, false);
             match step {
@@ -167,7 +238,7 @@ impl Executor {
                 Step::Reduce { to, left, right, stream } => {
                     let (to, left, right) =
                         (memory.target(to), memory.source(left), memory.source(right));
-                    match (&call.reducer, call.element) {
+                    match (reducer, *element) {
                         (Reducer::BuiltIn(op), Some(element)) if stream => {
                             let mut tile = Tile([0; STREAMING_TILE]);
                             kernel_for(element, *op).combine_streaming(
@@ -188,7 +259,7 @@ impl Executor {
                     }
                 }
                 Step::Divide(sums) => {
-                    if let Some(element) = call.element {
+                    if let Some(element) = *element {
                         divide(element, memory.target(sums), comm.topology.size());
                     }
                 }
@@ -206,24 +277,29 @@ impl Executor {
                     memory.segment().release(memory.round(rounds));
                     may_pause = true;
                 }
-                Step::Announce { to, block } => {
-                    memory.target(to).copy_from(Span::of(block.as_bytes()))
+                Step::Exchange { input, output } => {
+                    let (worker, segment, stores) =
+                        (&*comm.worker.0, memory.segment(), &self.stores);
+                    let (round, digest, end) = (self.round, call.digest, turn.end);
+                    let first = Round { worker, segment, stores, round, digest, patience, end };
+                    let (input, output) = (private.source(input), private.target(output));
+                    let mut stage = self.stage;
+                    if stage == 0 {
+                        self.exchange.begin(schedule.pairs.iter().copied());
+                    }
+                    let went = self.exchange.advance(&first, input, output, &mut stage);
+                    self.reach(stage);
+                    match went {
+                        Ok(rounds) => self.round += rounds,
+                        Err(stop) => return self.stop_at(comm, call, stop),
+                    }
                 }
-                Step::Verify { member, rank, from, len } => {
-                    let block: Announcement = memory.source(from).read().unwrap_or_default();
-                    call.check_length(comm, rank, block[1] as usize, len)?;
-                    self.position.learn(member, block);
-                }
-                Step::Repeat { .. }
-                | Step::Pack { .. }
-                | Step::ExpectPart { .. }
-                | Step::Unpack { .. } => {
-                    unreachable!("a position turns these into other steps")
-                }
+                Step::Repeat { .. } => unreachable!("a position unrolls loops"),
             }
-            if let Some(awaited) = awaited.filter(|it| !memory.segment().spin(*it, turn.looks)) {
-                let rank = comm.topology.neighbours(comm.rank)[memory.segment().straggler(awaited)];
-                return self.stall_on(comm, call, Wait::On(rank, Blocked::Slot(awaited)));
+            if let Some(awaited) =
+                awaited.filter(|it| !segment.expect(HAS_SEGMENT).spin(*it, turn.looks))
+            {
+                return self.stop_at(comm, call, Stop::Late(awaited));
             }
             self.position.advance(taken);
             self.moves += 1;
@@ -231,7 +307,22 @@ impl Executor {
                 return Ok(Some(Blocked::Turn));
             }
         }
+        self.round += self.position.rounds(schedule);
         Ok(None)
+    }
+
+    fn stop_at(&mut self, comm: &Communicator, call: &Call, stop: Stop) -> Result<Option<Blocked>> {
+        let neighbours = comm.topology.neighbours(comm.rank);
+        match stop {
+            Stop::Late(awaited) => {
+                let member = comm.segment.as_ref().expect(HAS_SEGMENT).straggler(awaited);
+                self.stall_on(comm, call, Wait::On(neighbours[member], Blocked::Slot(awaited)))
+            }
+            Stop::Turn => Ok(Some(Blocked::Turn)),
+            Stop::Differs { member, sent, expected } => {
+                Err(call.differs(comm, neighbours[member], sent, expected))
+            }
+        }
     }
 
     /// Now and then, asks the team whether the wait would never end.
@@ -272,17 +363,19 @@ impl Call {
         sent: usize,
         expected: usize,
     ) -> Result<()> {
-        if sent == expected {
-            return Ok(());
-        }
+        if sent == expected { Ok(()) } else { Err(self.differs(comm, sender, sent, expected)) }
+    }
+
+    #[cold]
+    fn differs(&self, comm: &Communicator, sender: usize, sent: usize, expected: usize) -> Error {
         let (number, me, count) = (self.number + 1, comm.rank, expected / self.unit);
         let sent = if sent > expected {
             format!("more than {count}")
         } else {
             (sent / self.unit).to_string()
         };
-        Err(mismatch(format!(
+        mismatch(format!(
             "ranks disagree in call {number}: rank {sender} sends {sent} elements, but rank {me} expects {count}"
-        )))
+        ))
     }
 }

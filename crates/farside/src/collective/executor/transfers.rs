@@ -66,9 +66,8 @@ impl Transfers {
         self.queues.iter().all(|queue| queue.flights.is_empty())
     }
 
-    /// Dials all of the call's peers that have no endpoint yet, at once.
-    pub(super) fn dial(&mut self, comm: &Communicator, call: &Call) -> Result<()> {
-        let peers = &call.schedule.peers;
+    /// Dials all `peers` that have no endpoint yet, at once.
+    pub(super) fn dial(&mut self, comm: &Communicator, peers: &[usize]) -> Result<()> {
         if let Some(&last) = peers.last().filter(|last| **last >= self.endpoints.len()) {
             self.endpoints.resize(last + 1, None);
         }

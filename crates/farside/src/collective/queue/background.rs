@@ -1,10 +1,11 @@
 //! The service thread advances the calls that nobody is waiting for.
 //!
 //! It steps in a moment after a call has started, so a caller that waits at once does the work
-//! itself, and costs no wake-up.
+//! itself, and costs no wake-up. While calls keep starting, it looks at intervals, and leaves the
+//! queue's lock alone unless a call has stayed from one look to the next.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -14,18 +15,40 @@ use crate::collective::tuning::{LINGER, LONGEST_SLEEP, SLOWEST_LOOK, TAKEOVER, T
 use crate::engine::operations::OperationId;
 use crate::worker::wait::{Pace, watch_until};
 
+/// What the service thread keeps from one look to the next.
+struct LastLook {
+    /// The calls that had started.
+    issued: u64,
+    /// The executor's count, and when it changed.
+    last_move: (u64, Instant),
+}
+
 impl Queue {
     pub(super) fn start_task(self: &Arc<Self>) {
-        let (queue, mut last_move) = (self.clone(), (0, Instant::now()));
-        self.task.start(move |waker| queue.serve(waker, &mut last_move));
+        let (queue, mut last) =
+            (self.clone(), LastLook { issued: 0, last_move: (0, Instant::now()) });
+        self.task.start(move |waker| queue.look(waker, &mut last));
     }
 
-    pub(in crate::collective) fn leave_to_service(&self) {
-        self.task.wake_in(TAKEOVER);
+    /// Has the service thread take over the calls before `end` at its next look.
+    #[inline(never)]
+    pub(in crate::collective) fn leave_to_service(&self, end: u64) {
+        if self.overdue.fetch_max(end, SeqCst) == 0 {
+            self.task.wake_in(TAKEOVER);
+        }
+    }
+
+    /// The same for a direct call, which can wait for the look after that.
+    #[inline(always)]
+    pub(in crate::collective) fn keep_service_looking(&self, number: u64) {
+        if self.overdue.load(Relaxed) == 0 {
+            self.leave_to_service(number + 1);
+        }
     }
 
     /// Has the service thread take over at once, for a caller that will not wait.
     pub(in crate::collective) fn hurry(&self) {
+        self.overdue.store(EMPTY, SeqCst);
         self.task.wake_in(Duration::ZERO);
     }
 
@@ -40,7 +63,22 @@ impl Queue {
         if self.is_empty() { self.task.stop() } else { self.hurry() }
     }
 
-    /// Takes one turn, and says when to come back. `last_move` is the executor's count, and when it changed.
+    /// Says when to come back.
+    fn look(&self, waker: &Waker, last: &mut LastLook) -> Option<Duration> {
+        let overdue = self.overdue.swap(0, SeqCst);
+        let pause = match self.oldest.load(SeqCst) < overdue.max(last.issued) {
+            true => self.serve(waker, &mut last.last_move),
+            false => (!self.is_empty() && self.waiters.load(SeqCst) == 0).then_some(TAKEOVER),
+        };
+        last.issued = self.comm.log.issued();
+        if self.is_empty() && self.is_closed.load(SeqCst) {
+            self.task.stop();
+        }
+        // A call that is starting may have counted on this look, and not be visible to it yet.
+        pause.into_iter().chain((overdue != 0).then_some(TAKEOVER)).min()
+    }
+
+    /// Takes one turn, and says when to come back.
     fn serve(&self, waker: &Waker, last_move: &mut (u64, Instant)) -> Option<Duration> {
         let end = Instant::now() + TURN;
         while !self.is_empty() && self.waiters.load(SeqCst) == 0 {
@@ -68,9 +106,6 @@ impl Queue {
                 (Blocked::Turn, _) => return Some(Duration::ZERO),
                 _ => return Some(LONGEST_SLEEP),
             }
-        }
-        if self.is_empty() && self.is_closed.load(SeqCst) {
-            self.task.stop();
         }
         None
     }

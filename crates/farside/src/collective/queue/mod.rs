@@ -2,8 +2,8 @@
 //!
 //! The queue is shared as an engine is. Whoever holds its lock advances the calls as far as they go,
 //! and waits outside it: a caller in `wait`, or else the service thread in `background`. A call that
-//! does not end at once is an operation of the team's worker, which keeps its outcome, its waker and,
-//! if its owner is dropped, its buffers.
+//! is polled as a future, or whose owner is dropped, becomes an operation of the team's worker, which
+//! keeps its waker or its buffers.
 
 mod background;
 mod wait;
@@ -15,8 +15,8 @@ use std::sync::{Arc, OnceLock};
 
 use super::algorithm::compile;
 use super::call::{Buffers, Recipe};
-use super::direct::{Round, Short};
-use super::executor::{Blocked, Call, Executor, Turn};
+use super::direct::{Lists, Patience, Short};
+use super::executor::{Blocked, Call, Executor, Turn, Work};
 use super::group::Group;
 use super::history::CallLog;
 use super::lend;
@@ -66,7 +66,7 @@ pub(crate) struct Queue {
     pub comm: Communicator,
     /// What a user's thread calls between sleeps.
     pub hook: OnceLock<Box<dyn Fn() + Send + Sync>>,
-    /// A bit for each kind of call that may take the short cut.
+    /// A bit for each kind of call that may take the direct path.
     direct_kinds: u16,
     state: BiasedLock<State>,
     /// The number of the oldest call in the queue, or [`EMPTY`]. Changed under the lock.
@@ -75,6 +75,8 @@ pub(crate) struct Queue {
     moves: AtomicU64,
     /// Users' threads that are waiting. While there are any, the service thread stays out.
     waiters: AtomicUsize,
+    /// The service thread's next look takes over the calls before this one. Unless it is 0, that look is scheduled.
+    overdue: AtomicU64,
     is_closed: AtomicBool,
     task: Arc<Task>,
 }
@@ -83,7 +85,7 @@ const EMPTY: u64 = u64::MAX;
 
 pub(super) struct State {
     digest: u64,
-    calls: VecDeque<(Call, OperationId)>,
+    calls: VecDeque<(Call, Option<OperationId>)>,
     executor: Executor,
     /// The most recently used is first.
     schedules: Vec<(Shape, Arc<Schedule>)>,
@@ -99,11 +101,11 @@ pub(super) struct Compiled {
     schedule: Arc<Schedule>,
 }
 
-/// A call that is in the queue, or has been.
-#[derive(Clone, Copy)]
-pub(super) struct Queued {
-    pub number: u64,
-    pub operation: OperationId,
+/// What came of trying a call on the direct path.
+pub(super) enum Attempt<'a> {
+    Ended,
+    /// The rank may have posted, so no other call may take this one's place.
+    Open(Locked<'a>),
 }
 
 impl Queue {
@@ -120,6 +122,7 @@ impl Queue {
             oldest: AtomicU64::new(EMPTY),
             moves: AtomicU64::new(0),
             waiters: AtomicUsize::new(0),
+            overdue: AtomicU64::new(0),
             is_closed: AtomicBool::new(false),
             task: context.task(),
             comm,
@@ -131,30 +134,94 @@ impl Queue {
     /// Makes a blocking call.
     #[inline(always)]
     pub fn run(&self, recipe: &Recipe, buffers: Buffers) -> Result<()> {
-        let Communicator { segment, log, worker, .. } = &self.comm;
-        let mut held = None;
-        if self.direct_kinds >> recipe.kind as u16 & 1 == 1
-            && let Some(segment) = segment
-            && let Some(short) = Short::of(recipe, &buffers, segment.me, segment.members)
-        {
-            let mut state = self.state.lock_often(|| worker.0.refuse_reentry())?;
-            let number = log.issued();
-            if state.calls.is_empty() && log.allows(number) {
-                let digest = short.signature.after(state.digest);
-                let Executor { round, stores, .. } = &mut state.executor;
-                let attempt = Round { worker: &worker.0, segment, stores, round: *round, digest };
-                if attempt.run(short, buffers).is_some() {
-                    *round += 1;
-                    state.digest = digest;
-                    log.record(number, short.signature, digest);
-                    log.finish(number);
-                    return Ok(());
-                }
-            }
-            // The rank may have posted, so no other call may take this one's place.
-            held = Some(state);
-        }
+        let held = match self.direct(recipe, &buffers) {
+            Some(direct) => match self.attempt(direct, recipe, buffers, Patience::Awake)? {
+                Attempt::Ended => return Ok(()),
+                Attempt::Open(state) => Some(state),
+            },
+            None => None,
+        };
         lend::borrowed(self, held, recipe.clone(), buffers.input, buffers.output, buffers.in_place)
+    }
+
+    /// `None` unless the call is valid, and one that the direct path takes.
+    #[inline(always)]
+    pub(super) fn direct(&self, recipe: &Recipe, buffers: &Buffers) -> Option<(&Segment, Short)> {
+        let is_free = self.direct_kinds >> recipe.kind as u16 & 1 == 1;
+        let segment = self.comm.segment.as_ref().filter(|_| is_free)?;
+        Some((segment, Short::of(recipe, buffers, segment.me, segment.members)?))
+    }
+
+    /// Takes a direct call as far as it goes, unless others are before it.
+    #[inline(always)]
+    pub(super) fn attempt(
+        &self,
+        (segment, short): (&Segment, Short),
+        recipe: &Recipe,
+        buffers: Buffers,
+        patience: Patience,
+    ) -> Result<Attempt<'_>> {
+        let (comm, lists) = (&self.comm, Lists::of(recipe));
+        let mut state = self.lock_often()?;
+        let number = comm.log.issued();
+        if state.calls.is_empty() && comm.log.allows(number) {
+            let (digest, mut stage) = (short.signature.after(state.digest), 0);
+            let (executor, call) = (&mut state.executor, (short, lists, digest));
+            if executor
+                .advance_direct((comm, segment), call, buffers, &mut stage, (patience, None))
+                .is_ok()
+            {
+                self.record(&mut state, number, short.signature, lists);
+                comm.log.finish(number);
+                return Ok(Attempt::Ended);
+            }
+            executor.stage = stage;
+        }
+        Ok(Attempt::Open(state))
+    }
+
+    /// Queues a call that [`Self::attempt`] left open, and gives its number.
+    #[inline(always)]
+    pub(super) fn defer(
+        &self,
+        mut state: Locked<'_>,
+        short: Short,
+        recipe: &Recipe,
+        buffers: Buffers<'static>,
+    ) -> Result<u64> {
+        let number = self.comm.log.issued();
+        self.comm.admit(number)?;
+        let digest = self.record(&mut state, number, short.signature, Lists::of(recipe));
+        let (counts, displacements) = (recipe.counts.clone(), recipe.displacements.clone());
+        let work = Work::Direct { short, counts, displacements };
+        self.push(&mut state, Call { number, digest, buffers, unit: recipe.unit, work });
+        Ok(number)
+    }
+
+    /// Gives a call its place in the team's order, and returns its digest.
+    #[inline(always)]
+    fn record(&self, state: &mut State, number: u64, call: Signature, lists: Option<Lists>) -> u64 {
+        if let Some(lists) = lists {
+            self.comm.log.remember(lists.counts.common(), call);
+        }
+        state.digest = call.after(state.digest);
+        self.comm.log.record(number, call, state.digest);
+        state.digest
+    }
+
+    #[inline(always)]
+    fn push(&self, state: &mut State, call: Call) {
+        if state.calls.is_empty() {
+            self.moves.store(state.executor.moves, Relaxed);
+            self.oldest.store(call.number, Release);
+        }
+        without_unwinding(|| state.calls.push_back((call, None)));
+    }
+
+    /// For the direct path, which does not enter the engine.
+    #[inline(always)]
+    fn lock_often(&self) -> Result<Locked<'_>> {
+        self.state.lock_often(|| self.comm.worker.0.refuse_reentry())
     }
 
     /// The engine is entered under this lock, so a thread that is inside the engine must not wait for it.
@@ -186,46 +253,49 @@ impl Queue {
         Compiled { signature: recipe.signature(&shape), schedule: cache[0].1.clone(), shape }
     }
 
-    /// Gives a call its place in the team's order, and advances it if it is the first. Unless it is
-    /// `Queued`, it has ended. It does not unwind once it has begun to use the buffers.
+    /// Fails the team if the caller is inside the engine, where it cannot wait for its next call.
+    pub(super) fn refuse_reentry(&self) -> Result<()> {
+        let comm = &self.comm;
+        comm.worker.0.refuse_reentry().map_err(|error| comm.group.fail(comm.log.issued(), error))
+    }
+
+    /// Advances a compiled call if it is the first, and gives its number unless it has ended. It does
+    /// not unwind once it has begun to use the buffers.
     pub(super) fn submit(
         &self,
         mut state: Locked<'_>,
         recipe: &Recipe,
-        compiled: Compiled,
+        Compiled { signature, schedule, .. }: Compiled,
         buffers: Buffers<'static>,
         looks: u32,
-    ) -> Result<Option<Queued>> {
+    ) -> Result<Option<u64>> {
         let (comm, number) = (&self.comm, self.comm.log.issued());
-        comm.worker.0.refuse_reentry().map_err(|error| comm.group.fail(number, error))?;
         comm.admit(number)?;
-        state.digest = compiled.signature.after(state.digest);
-        if let Some(counts) = recipe.counts.as_ref().filter(|counts| counts.received.is_none()) {
-            comm.log.remember(counts);
-        }
-        comm.log.record(number, compiled.signature, state.digest);
-        let call = Call {
-            number,
-            digest: state.digest,
-            schedule: compiled.schedule,
-            buffers,
-            element: recipe.element,
-            unit: recipe.unit,
-            reducer: recipe.reducer.clone(),
-        };
+        let digest = self.record(&mut state, number, signature, Lists::of(recipe));
+        let (element, reducer) = (recipe.element, recipe.reducer.clone());
+        let work = Work::Scheduled { schedule, element, reducer };
+        let call = Call { number, digest, buffers, unit: recipe.unit, work };
         without_unwinding(|| {
-            if state.calls.is_empty() {
-                if let Ok(outcome) = state.executor.advance(comm, &call, Turn { looks, end: None })
-                {
-                    return outcome.map(|()| None);
-                }
-                self.oldest.store(number, Release);
-                self.moves.store(state.executor.moves, Relaxed);
+            if state.calls.is_empty()
+                && let Ok(outcome) = state.executor.advance(comm, &call, Turn { looks, end: None })
+            {
+                return outcome.map(|()| None);
             }
-            let operation = comm.worker.0.enter().expect(ENTERS).begin_external();
-            state.calls.push_back((call, operation));
-            Ok(Some(Queued { number, operation }))
+            self.push(&mut state, call);
+            Ok(Some(number))
         })
+    }
+
+    /// An operation of the worker that ends with call `number`, or `None` if that has ended. Each call
+    /// can have one, which the caller takes or detaches.
+    pub(super) fn operation_for(&self, number: u64) -> Result<Option<OperationId>> {
+        let mut state = self.lock()?;
+        let index = number.checked_sub(self.oldest.load(Relaxed));
+        let Some((_, operation)) = index.and_then(|at| state.calls.get_mut(at as usize)) else {
+            return Ok(None);
+        };
+        *operation = Some(self.comm.worker.0.enter()?.begin_external());
+        Ok(*operation)
     }
 
     /// Advances the oldest call. `None` if it has ended, or there is none.
@@ -238,8 +308,11 @@ impl Queue {
             Err(blocked) => return Some((blocked, executor.moves)),
         };
         let (call, operation) = calls.pop_front()?;
-        let mut engine = without_unwinding(|| self.comm.worker.0.enter().expect(ENTERS));
-        engine.end_external(operation, outcome);
+        let engine = operation.map(|operation| {
+            let mut engine = without_unwinding(|| self.comm.worker.0.enter().expect(ENTERS));
+            engine.end_external(operation, outcome);
+            engine
+        });
         self.oldest.store(calls.front().map_or(EMPTY, |(next, _)| next.number), Release);
         // Leaving the engine runs a user's waker or destructor, which may call the team.
         drop(state);
@@ -252,6 +325,15 @@ impl Queue {
     #[inline]
     pub(super) fn has_ended(&self, number: u64) -> bool {
         self.oldest.load(Acquire) > number
+    }
+
+    /// For a call that has ended. A failure is the team's for good, so no later call has finished.
+    #[inline]
+    pub(super) fn outcome(&self, number: u64) -> Result<()> {
+        if number < self.comm.log.finished() {
+            return Ok(());
+        }
+        self.comm.group.admit(number).and_then(|()| Err(self.comm.panicked()))
     }
 
     fn is_empty(&self) -> bool {

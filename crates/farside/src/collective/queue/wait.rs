@@ -1,9 +1,10 @@
 //! A user's thread waits for a call, and advances the queue meanwhile.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
 
-use super::Queue;
+use super::{EMPTY, Queue, State};
+use crate::collective::direct::Patience;
 use crate::collective::executor::{Blocked, Turn};
 use crate::collective::tuning::{HOOKED_SLEEP, LONGEST_SLEEP};
 use crate::error::{Result, caught};
@@ -16,12 +17,34 @@ struct Waiter<'a>(&'a Queue);
 impl Drop for Waiter<'_> {
     fn drop(&mut self) {
         if self.0.waiters.fetch_sub(1, SeqCst) == 1 && !self.0.is_empty() {
-            self.0.leave_to_service();
+            self.0.leave_to_service(self.0.comm.log.issued());
         }
     }
 }
 
 impl Queue {
+    /// Ends the direct calls up to `number`, for as long as that needs no sleep. Says whether that one has ended.
+    #[inline(never)]
+    pub(in crate::collective) fn end_directly(&self, number: u64, may_wait: bool) -> bool {
+        let Ok(mut state) = self.lock_often() else { return false };
+        let State { calls, executor, .. } = &mut *state;
+        // A hook must not be kept waiting.
+        let is_patient = may_wait && self.hook.get().is_none();
+        let patience = if is_patient { Patience::Awake } else { Patience::None };
+        while let Some((call, operation)) = calls.front().filter(|(call, _)| call.number <= number)
+        {
+            let has_ended = operation.is_none() && executor.try_direct(&self.comm, call, patience);
+            self.moves.store(executor.moves, Relaxed);
+            if !has_ended {
+                return false;
+            }
+            let next = call.number + 1;
+            calls.pop_front();
+            self.oldest.store(if calls.is_empty() { EMPTY } else { next }, Release);
+        }
+        true
+    }
+
     /// Says whether call `number` has ended by `deadline`. It fails only in a forked child, and
     /// from within one of the team's or the worker's own calls.
     pub(in crate::collective) fn wait(

@@ -7,6 +7,7 @@ mod tests;
 
 use std::collections::{HashMap, VecDeque};
 
+use super::direct::{Block, Pair};
 use super::position::Position;
 use super::schedule::{Area, Extent, INLINE, Schedule, Step};
 use super::topology::Topology;
@@ -30,6 +31,8 @@ pub(super) struct Rank {
     stamps: HashMap<u64, u32>,
     /// The contents of each head and body.
     slots: HashMap<(bool, u64), Vec<u32>>,
+    /// By member: what the rank has for it, once it has come to its exchange.
+    offered: Vec<Vec<u32>>,
     /// The longest chain of messages that this rank has waited for.
     pub depth: usize,
     pub bytes_sent: usize,
@@ -86,8 +89,8 @@ pub(super) fn run(topology: &Topology, ranks: Vec<Rank>, mut seed: u64) -> Vec<R
 
 impl Simulator<'_> {
     fn next_step(&mut self, rank: usize) -> Option<Step> {
-        let (member, own) = (self.topology.places[rank].1, &mut self.ranks[rank]);
-        own.position.step(&own.schedule, member)
+        let own = &mut self.ranks[rank];
+        own.position.step(&own.schedule)
     }
 
     /// Returns false if the step must wait.
@@ -154,22 +157,8 @@ impl Simulator<'_> {
                     );
                 }
             }
-            Step::Announce { to, block } => {
-                let words = block.map(|number| [number as u32, 0]);
-                self.memory(me, to).copy_from_slice(words.as_flattened());
-            }
-            Step::Verify { member, from, len, .. } => {
-                let words = self.memory(me, from);
-                let block = [0, 2, 4].map(|at| u64::from(words[at]));
-                assert_eq!(block[1], len as u64);
-                self.ranks[me].position.learn(member, block);
-            }
-            Step::Repeat { .. }
-            | Step::Pack { .. }
-            | Step::ExpectPart { .. }
-            | Step::Unpack { .. } => {
-                unreachable!("a position turns these into other steps")
-            }
+            Step::Exchange { input, output } => return self.exchange(me, input, output),
+            Step::Repeat { .. } => unreachable!("a position unrolls loops"),
             Step::Divide(_) => unreachable!("the simulated calls only add"),
             Step::Claim { round, inline } => {
                 let depth = if inline { HEADS } else { BODIES };
@@ -186,6 +175,25 @@ impl Simulator<'_> {
                 assert!(own.released <= u64::from(rounds));
                 own.released = u64::from(rounds);
             }
+        }
+        true
+    }
+
+    /// It ends once the whole host has begun it. Tests with real ranks cover its rounds.
+    fn exchange(&mut self, me: usize, input: Extent, output: Extent) -> bool {
+        let (neighbours, pairs) =
+            (self.topology.neighbours(me), self.ranks[me].schedule.pairs.clone());
+        let part = |whole: Extent, Block { start, len }| whole.part(start..start + len);
+        if self.ranks[me].offered.is_empty() {
+            let offer = |pair: &Pair| self.memory(me, part(input, pair.sent)).to_vec();
+            self.ranks[me].offered = pairs.iter().map(offer).collect();
+        }
+        if neighbours.iter().any(|rank| self.ranks[*rank].offered.is_empty()) {
+            return false;
+        }
+        for (rank, pair) in neighbours.iter().zip(pairs) {
+            let data = self.ranks[*rank].offered[self.topology.places[me].1].clone();
+            self.memory(me, part(output, pair.received)).copy_from_slice(&data);
         }
         true
     }

@@ -1,11 +1,10 @@
 //! Every schedule against a serial reference and against its algorithm's known cost.
 
-use std::sync::Arc;
-
 use super::{Rank, UNIT, run};
 use crate::collective::algorithm::compile;
+use crate::collective::recycle;
 use crate::collective::schedule::{Area, Step};
-use crate::collective::shape::{Counts, Shape};
+use crate::collective::shape::Shape;
 use crate::collective::topology::Topology;
 use crate::collective::tuning::{IN_FLIGHT, MOST_MEMBERS};
 use crate::config::algorithms::{Algorithm, Forced, Kind};
@@ -39,18 +38,18 @@ impl Case {
     fn shape(&self, rank: usize, size: usize) -> Shape {
         let each = |count: &dyn Fn(usize) -> usize| (0..size).map(count).collect::<Vec<_>>();
         let counts = self.varied.then(|| match self.kind {
-            Kind::Alltoall => Counts {
-                blocks: each(&|to| self.block(rank, to)),
-                received: Some(each(&|from| self.block(from, rank))),
-            },
-            _ => Counts { blocks: each(&|rank| self.block(rank, rank)), received: None },
+            Kind::Alltoall => recycle::counts(
+                &each(&|to| self.block(rank, to)),
+                Some(&each(&|from| self.block(from, rank))),
+            ),
+            _ => recycle::counts(&each(&|rank| self.block(rank, rank)), None),
         });
         Shape {
             kind: self.kind,
             root: self.root,
             unit: UNIT,
             len: self.count * UNIT,
-            counts: counts.map(Arc::new),
+            counts,
             displacements: None,
             in_place: self.in_place,
             average: false,
