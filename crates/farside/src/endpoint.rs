@@ -164,6 +164,20 @@ impl<M: Mode> Endpoint<M> {
         })
     }
 
+    /// Sends a short message, with an [immediate](Self::send_with) or without, if that takes no waiting.
+    ///
+    /// On false nothing was sent, and trying again need not help: use [`start_send`](Self::start_send).
+    #[inline]
+    pub fn try_send(
+        &self,
+        tag: u64,
+        immediate: Option<u64>,
+        data: &(impl Source + ?Sized),
+    ) -> Result<bool> {
+        let heading = Heading::tagged(USER_SPACE, tag, immediate);
+        self.0.worker.enter()?.try_send(self.0.id, heading, data.span())
+    }
+
     /// Receives a message from this peer into the start of `buffer`. Messages that came before the
     /// endpoint ended can still be received.
     #[inline(always)]

@@ -42,6 +42,20 @@ impl Engine {
         self.queue_send(id, Message { heading, header: Vec::new(), data: Spans::One(data) })
     }
 
+    /// False if the message would have to be queued, and nothing was done.
+    #[inline(always)]
+    pub(crate) fn try_send(
+        &mut self,
+        id: PeerId,
+        heading: Heading,
+        data: Span<'_>,
+    ) -> Result<bool> {
+        match self.peers[id].send_at_once(heading.eager(0), data) {
+            true => self.submit(id).map(|()| true),
+            false => self.peers[id].check().map(|()| false),
+        }
+    }
+
     /// Sends a message of any class, which may have a header and lie in several buffers.
     pub(crate) fn send_joined(
         &mut self,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use farside::ErrorKind::Truncated;
+use farside::ErrorKind::{Closed, Truncated};
 use farside::{Tag, Transport};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -13,6 +13,7 @@ use crate::support::{Side, Test, assert_error, assert_same, eventually, in_lab, 
 on_every_transport!(
     any_size_arrives_whether_or_not_its_receive_came_first,
     order_holds_for_a_tag_across_sizes,
+    a_try_sends_a_message_in_its_turn_or_not_at_all,
     a_long_stream_of_mixed_sizes_arrives_whole,
     tags_and_masks_select_the_oldest_message,
     a_message_goes_to_the_oldest_receive_that_fits,
@@ -50,6 +51,39 @@ fn any_size_arrives_whether_or_not_its_receive_came_first(transport: Transport) 
                 data.fill(0);
                 second.wait().unwrap();
             }
+        },
+    );
+}
+
+fn a_try_sends_a_message_in_its_turn_or_not_at_all(transport: Transport) {
+    Test::on(transport).pair(
+        |receiver| {
+            for number in 0.. {
+                let mut last = [0u8; 1];
+                let envelope = receiver.endpoint.recv(Tag::ANY, &mut last).unwrap();
+                assert_eq!((envelope.tag, envelope.immediate), (number, Some(!number)));
+                if last == [1] {
+                    break;
+                }
+            }
+        },
+        |sender| {
+            let (endpoint, mut tries) = (&sender.endpoint, 0);
+            assert!(!endpoint.try_send(0, None, &vec![0u8; 4 * MIB]).unwrap());
+            let mut numbers = 0..;
+            for number in numbers.by_ref() {
+                match endpoint.try_send(number, Some(!number), &[0u8]).unwrap() {
+                    true => tries += 1,
+                    false => endpoint.send_with(number, !number, &[0u8]).unwrap(),
+                }
+                assert!(number < 1000, "only {tries} tries have sent anything");
+                if tries == 100 {
+                    break;
+                }
+            }
+            endpoint.send_with(numbers.start, !numbers.start, &[1u8]).unwrap();
+            endpoint.close().unwrap();
+            assert_error(endpoint.try_send(0, None, &[0u8]), Closed, &[]);
         },
     );
 }
