@@ -89,6 +89,48 @@ static void accesses(fi_addr_t target) {
     CHECK(outcome() == 0 && !memcmp(out, back, sizeof out));
 }
 
+/* The forms with lists, and the others that no MPI calls. */
+static void other_forms(fi_addr_t self, fi_addr_t target) {
+    uint64_t value = 5, compared = 8, old = 0;
+    struct iovec out = {&value, 8}, in = {&old, 8};
+    struct fi_ioc operand = {&value, 1}, compare = {&compared, 1}, result = {&old, 1};
+    struct fi_rma_ioc remote = {8, 1, WRITABLE};
+    struct fi_msg_atomic message = {&operand, NULL, 1, target, &remote, 1, FI_UINT64, FI_SUM, &old, 0};
+#define ENDS(call) do { POST(call); CHECK(outcome() == 0 && done.op_context == &old); } while (0)
+#define GIVES(call, expected) do { old = 0; ENDS(call); CHECK(old == (expected)); } while (0)
+#define WORD(op) target, 8, WRITABLE, FI_UINT64, op
+    ENDS(fi_writev(ep, &out, NULL, 1, target, 8, WRITABLE, &old));
+    GIVES(fi_readv(ep, &in, NULL, 1, target, 8, WRITABLE, &old), 5);
+    ENDS(fi_atomicv(ep, &operand, NULL, 1, WORD(FI_SUM), &old));
+    ENDS(fi_atomicmsg(ep, &message, 0));
+    POST(fi_inject_atomic(ep, &value, 1, WORD(FI_SUM)));
+    GIVES(fi_fetch_atomicv(ep, NULL, NULL, 1, &result, NULL, 1, WORD(FI_ATOMIC_READ), &old), 20);
+    GIVES(fi_fetch_atomicmsg(ep, &message, &result, NULL, 1, 0), 20);
+    value = 8, compared = 25;
+    GIVES(fi_compare_atomic(ep, &value, 1, NULL, &compared, NULL, &old, NULL, WORD(FI_CSWAP), &old), 25);
+    value = 9, compared = 8;
+    GIVES(fi_compare_atomicv(ep, &operand, NULL, 1, &compare, NULL, 1, &result, NULL, 1, WORD(FI_CSWAP), &old), 8);
+    value = 10, compared = 9, message.op = FI_CSWAP;
+    GIVES(fi_compare_atomicmsg(ep, &message, &compare, NULL, 1, &result, NULL, 1, 0), 9);
+    GIVES(fi_read(ep, &old, 8, NULL, target, 8, WRITABLE, &old), 10);
+
+    ENDS(fi_tsendv(ep, &out, NULL, 1, self, 0x31, &old));
+    GIVES(fi_trecvv(ep, &in, NULL, 1, self, 0x30, 1, &old), 10);
+    ENDS(fi_sendmsg(ep, &(struct fi_msg){&out, NULL, 1, self, &old, 6}, FI_REMOTE_CQ_DATA | FI_DELIVERY_COMPLETE));
+    GIVES(fi_recvv(ep, &in, NULL, 1, self, &old), 10);
+    CHECK(done.data == 6);
+}
+
+/* A short untagged message completes before a tagged one that was sent after it. */
+static void order(fi_addr_t self) {
+    char first, second;
+    POST(fi_recv(ep, &first, 1, NULL, self, &first));
+    POST(fi_trecv(ep, &second, 1, NULL, self, 0, 0, &second));
+    POST(fi_inject(ep, "a", 1, self));
+    POST(fi_tinject(ep, "b", 1, self, 0));
+    CHECK(outcome() == 0 && done.op_context == &first && outcome() == 0 && done.op_context == &second);
+}
+
 static void messages(fi_addr_t self) {
     char room[8] = "-------";
     POST(fi_tinjectdata(ep, "abcdef", 6, 5, self, 0x1ff));
@@ -115,6 +157,8 @@ int main(void) {
     CHECK(fi_av_insert(av, names, 4, at, 0, NULL) == 3 && at[3] == FI_ADDR_NOTAVAIL);
     messages(at[0]);
     accesses(at[1]);
+    other_forms(at[0], at[1]);
+    order(at[0]);
 
     POST(fi_tsend(ep, room, 8, NULL, at[2], 0, NULL));
     CHECK(outcome() == FI_EHOSTUNREACH || failed.err == FI_ECONNREFUSED);

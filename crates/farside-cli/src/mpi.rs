@@ -118,6 +118,8 @@ impl Mpi {
                 ("MPIR_CVAR_NOLOCAL", "1"),
                 // It would mix the provider's atomics with its own, and the two do not exclude each other.
                 ("MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS", "0"),
+                // It asks that of all operations, but needs it only of one-sided ones.
+                ("FI_FARSIDE_CONFIRM_SENDS", "0"),
             ],
         }
     }

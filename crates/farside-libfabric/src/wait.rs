@@ -18,12 +18,20 @@ use crate::lock;
 /// its CPU.
 const POLLS_BEFORE_YIELD: u32 = 128;
 const POLLS_PER_YIELD: u32 = 8;
-/// Waking a sleeper takes tens of microseconds, which is little after this.
-const SPIN: Duration = Duration::from_millis(1);
+/// For all but the [`LAST_BUSY`].
+const POLLS_PER_OTHER_YIELD: u32 = 1024;
+/// A yield that takes this long has lost a time slice to a thread that computes. Only a sleeper gets
+/// its CPU back from such a thread, so the next idle polls sleep instead, for no longer than this.
+const SLICE: Duration = Duration::from_millis(1);
+const NAPS: u32 = 1024;
 /// Of several threads that sleep on one descriptor, one may take another's wake-up.
 const LONGEST_SLEEP: Duration = Duration::from_millis(50);
 /// A stream of arrivals must not hold one call for ever.
 const MOST_STEPS: usize = 1024;
+
+/// The address of the [`Waiters`] that were busy last. An MPI may poll several in turn, and news
+/// is most likely to come to these.
+static LAST_BUSY: AtomicUsize = AtomicUsize::new(0);
 
 /// The endpoints that are bound to something, which stays open while there are any.
 #[derive(Default)]
@@ -49,23 +57,57 @@ pub struct Waiters {
     wake_up: WakeUp,
     sleepers: AtomicUsize,
     idle_polls: AtomicU32,
+    naps_left: AtomicU32,
 }
 
 impl Waiters {
     pub fn new() -> Result<Self> {
-        let (endpoints, sleepers, idle_polls) = Default::default();
-        Ok(Self { endpoints, wake_up: WakeUp::new()?, sleepers, idle_polls })
+        let (endpoints, sleepers, idle_polls, naps_left) = Default::default();
+        Ok(Self { endpoints, wake_up: WakeUp::new()?, sleepers, idle_polls, naps_left })
     }
 
     /// Takes each endpoint one step on. True if any had something to do.
+    fn step(&self) -> bool {
+        self.endpoints.list().iter().fold(false, |is_busy, it| it.poll() | is_busy)
+    }
+
+    /// A step for a program that polls.
     pub fn poll(&self) -> bool {
-        let is_busy = self.endpoints.list().iter().fold(false, |is_busy, it| it.poll() | is_busy);
+        let is_busy = self.step();
         let idle = if is_busy { 0 } else { self.idle_polls.load(Relaxed).wrapping_add(1) };
         self.idle_polls.store(idle, Relaxed);
-        if idle >= POLLS_BEFORE_YIELD && idle.is_multiple_of(POLLS_PER_YIELD) {
-            std::thread::yield_now();
+        if is_busy && LAST_BUSY.load(Relaxed) != self.address() {
+            LAST_BUSY.store(self.address(), Relaxed);
+        } else if idle >= POLLS_BEFORE_YIELD && idle.is_multiple_of(POLLS_PER_YIELD) {
+            self.give_way(idle);
         }
         is_busy
+    }
+
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    #[cold]
+    fn give_way(&self, idle: u32) {
+        if LAST_BUSY.load(Relaxed) != self.address() {
+            if idle.is_multiple_of(POLLS_PER_OTHER_YIELD) {
+                std::thread::yield_now();
+            }
+        } else if let Some(left) = self.naps_left.load(Relaxed).checked_sub(1)
+            && let [worker] = &self.workers()[..]
+        {
+            self.naps_left.store(left, Relaxed);
+            _ = worker.wait(SLICE);
+        } else {
+            let start = Instant::now();
+            std::thread::yield_now();
+            self.naps_left.store(if start.elapsed() < SLICE { 0 } else { NAPS }, Relaxed);
+        }
+    }
+
+    fn workers(&self) -> Vec<Worker<Shared>> {
+        self.endpoints.list().iter().flat_map(|it| it.worker()).collect()
     }
 
     pub fn drain(&self) {
@@ -81,36 +123,25 @@ impl Waiters {
     /// False if the time has passed first. Whoever makes `is_ready` true must then call `wake`.
     pub fn wait(&self, timeout: Option<Duration>, mut is_ready: impl FnMut() -> bool) -> bool {
         let start = Instant::now();
-        let mut last_busy = start;
-        loop {
-            let (is_busy, now) = (self.poll(), Instant::now());
-            let left = timeout.map_or(LONGEST_SLEEP, |all| all.saturating_sub(now - start));
-            if is_ready() {
-                return true;
-            } else if left.is_zero() {
-                return false;
-            } else if is_busy {
-                last_busy = now;
-            } else if now - last_busy >= SPIN {
-                let workers: Vec<_> =
-                    self.endpoints.list().iter().flat_map(|it| it.worker()).collect();
-                self.sleepers.fetch_add(1, SeqCst);
-                let mut was_ready = false;
-                self.wake_up.sleep(&workers, left.min(LONGEST_SLEEP), || {
-                    self.poll() || {
-                        was_ready = is_ready();
-                        was_ready
-                    }
-                });
-                self.sleepers.fetch_sub(1, SeqCst);
-                if was_ready {
-                    return true;
-                }
+        let mut was_ready = is_ready();
+        while !was_ready {
+            let left = timeout.map_or(LONGEST_SLEEP, |all| all.saturating_sub(start.elapsed()));
+            self.sleepers.fetch_add(1, SeqCst);
+            self.wake_up.sleep(&self.workers(), left.min(LONGEST_SLEEP), || {
+                let is_busy = self.step();
+                was_ready = is_ready();
+                is_busy || was_ready
+            });
+            self.sleepers.fetch_sub(1, SeqCst);
+            if left.is_zero() {
+                break;
             }
         }
+        was_ready
     }
 }
 
+/// Ends a sleep on any number of workers, for a cause that is none of theirs.
 pub struct WakeUp(OwnedFd);
 
 impl WakeUp {

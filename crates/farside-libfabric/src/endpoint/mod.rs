@@ -12,6 +12,7 @@ mod serve;
 mod tagged;
 mod untagged;
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -63,12 +64,14 @@ pub struct Endpoint {
 pub struct State {
     is_enabled: bool,
     is_directed: bool,
+    /// Whether a send that asks for it waits until the peer has it.
+    confirms_sends: bool,
     peers: peers::Peers,
     tagged: tagged::Tagged,
     untagged: untagged::Untagged,
     atomics: serve::Atomics,
     /// The bytes that are held for injected operations.
-    copied: usize,
+    copied: Cell<usize>,
     arrivals: Arc<Arrivals>,
     events: CompletionQueue<Event, Shared>,
     bindings: Bindings,
@@ -122,11 +125,12 @@ impl Endpoint {
         let state = State {
             is_enabled: false,
             is_directed: caps & FI_DIRECTED_RECV != 0,
+            confirms_sends: std::env::var_os("FI_FARSIDE_CONFIRM_SENDS").is_none_or(|it| it != "0"),
             peers: peers::Peers::new(name),
             tagged: Default::default(),
             untagged: Default::default(),
             atomics: Default::default(),
-            copied: 0,
+            copied: Cell::new(0),
             arrivals,
             events: worker.completion_queue().map_err(logged)?,
             bindings: Bindings::default(),
@@ -205,7 +209,7 @@ impl Endpoint {
 impl State {
     fn step(&mut self) -> bool {
         let event = self.events.try_next().ok().flatten();
-        // An untagged message must not complete after a tagged one that was sent later.
+        // A short untagged message must not complete after a tagged one that was sent later.
         let is_busy = self.take_arrivals() | event.is_some();
         match event {
             None => {}
@@ -248,6 +252,7 @@ impl State {
     }
 
     /// Completes an operation that has received nothing.
+    #[inline]
     fn end(&self, report: Report, result: farside::Result<()>) {
         let failure = result.err().map(|error| self.peers.explain(&error));
         self.bindings.complete(report, Completion { failure, ..Default::default() });

@@ -18,7 +18,7 @@ pub struct Peers {
     own: Name,
     by_name: HashMap<Name, Peer>,
     /// The connections that the program's addresses have led to.
-    by_address: HashMap<u64, Route>,
+    by_address: Vec<Option<Route>>,
     /// Further connections of peers that know this endpoint by several names.
     others: Vec<Link>,
     /// The accepted end of the connection to itself.
@@ -54,7 +54,7 @@ impl Peers {
 
     /// A connection that still works stays, since the peer may go on using it.
     pub fn forget(&mut self, address: u64, name: &Name) {
-        self.by_address.remove(&address);
+        self.by_address.get_mut(address as usize).map(Option::take);
         self.others.retain(|link| link.check().is_ok());
         if let Some(Peer::Dialled(link) | Peer::Accepted(link)) = self.by_name.get(name)
             && link.check().is_err()
@@ -82,8 +82,9 @@ impl Peers {
     }
 
     /// For an address that [`State::reach`] has just reached.
+    #[inline]
     pub fn route(&self, address: u64) -> &Route {
-        &self.by_address[&address]
+        self.by_address[address as usize].as_ref().expect("the address was reached")
     }
 }
 
@@ -91,7 +92,7 @@ impl State {
     /// Whether the peer could be reached. It is `FI_EAGAIN` until that is known.
     #[inline]
     pub(super) fn reach(&mut self, address: u64) -> Result<farside::Result<()>> {
-        if self.peers.by_address.contains_key(&address) {
+        if let Some(Some(_)) = self.peers.by_address.get(address as usize) {
             Ok(Ok(()))
         } else {
             self.connect(address)
@@ -105,7 +106,9 @@ impl State {
         match peers.by_name.get(&name) {
             Some(Peer::Dialled(link) | Peer::Accepted(link)) => {
                 let from = peers.from_itself.as_ref().filter(|_| name == peers.own).unwrap_or(link);
-                peers.by_address.insert(address, Route { to: link.clone(), from: from.clone() });
+                let (routes, index) = (&mut peers.by_address, address as usize);
+                routes.resize(routes.len().max(index + 1), None);
+                routes[index] = Some(Route { to: link.clone(), from: from.clone() });
                 return Ok(Ok(()));
             }
             Some(Peer::Unreachable(error)) => {

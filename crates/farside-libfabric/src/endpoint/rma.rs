@@ -90,7 +90,7 @@ impl State {
             self.end(report, Err(error));
             return Ok(());
         }
-        self.copied += copied;
+        self.copied.update(|all| all + copied);
         let header =
             |detail, is_reported| Header { key, offset, len: len as u64, detail, is_reported };
         let asking = |result| Asking { report, copied, result };
@@ -106,7 +106,7 @@ impl State {
                 address,
                 handler::WRITE,
                 header(data, has_data),
-                memory.to_vec(),
+                memory.bytes().to_vec(),
                 asking(None),
             ),
             Action::Write(memory, data) => self.ask(
@@ -133,7 +133,7 @@ impl State {
 
     pub(super) fn on_answered(&mut self, asking: Asking, reply: farside::Result<Message<Shared>>) {
         let Asking { report, copied, result } = asking;
-        self.copied -= copied;
+        self.copied.update(|all| all - copied);
         let reply = match reply {
             Ok(reply) => reply,
             Err(error) => return self.end(report, Err(error)),

@@ -1,6 +1,6 @@
 //! Sending messages, with and without tags.
 
-use farside::{ErrorKind, Foreign, Owned};
+use farside::{ErrorKind, Foreign, Owned, Transport};
 
 use super::{Event, Link, Report, State, handler};
 use crate::error::Result;
@@ -45,39 +45,54 @@ impl State {
             _ if flags & !(TX_FLAGS | FI_REMOTE_CQ_DATA) != 0 => Err(FI_EBADFLAGS),
             0 => Ok(0),
             _ if len > INJECT_SIZE => Err(FI_EMSGSIZE),
-            _ if self.copied >= MOST_COPIED => Err(FI_EAGAIN),
+            _ if self.copied.get() >= MOST_COPIED => Err(FI_EAGAIN),
             _ => Ok(len + OVERHEAD),
         }
     }
 
-    pub fn send(&mut self, Send { memory, address, tag, data, flags, context }: Send) -> Result {
-        let copied = self.admit(flags, memory.len())?;
-        let report = Report::new(FI_SEND | tag.map_or(FI_MSG, |_| FI_TAGGED), context, flags);
-        if let Err(error) = self.reach(address)? {
+    pub fn send(&mut self, send: Send) -> Result {
+        let copied = self.admit(send.flags, send.memory.len())?;
+        let kind = FI_SEND | send.tag.map_or(FI_MSG, |_| FI_TAGGED);
+        let report = Report::new(kind, send.context, send.flags);
+        if let Err(error) = self.reach(send.address)? {
             self.end(report, Err(error));
             return Ok(());
         }
-        let is_confirmed = flags & (FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE) != 0;
-        let link = is_confirmed.then(|| self.peers.route(address).to.clone());
-        let sending = Sending { report, copied, link };
-        let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(data);
-        self.copied += copied;
-        match copied {
-            0 => self.start_send(address, tag, data, Foreign::from(memory), sending),
-            _ => self.start_send(address, tag, data, memory.to_vec(), sending),
+        let link = &self.peers.route(send.address).to;
+        let asks = send.flags & (FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE) != 0;
+        let confirmer = (asks && self.confirms_sends).then(|| link.clone());
+        let sending = Sending { report, copied, link: confirmer };
+        if link.transport() == Transport::Shm || send.flags & FI_MORE != 0 {
+            self.transmit(link, send, sending);
+        } else {
+            // It would otherwise wait for followers, while the program may have gone on to compute.
+            self.worker.gather(|| self.transmit(link, send, sending));
         }
         Ok(())
     }
 
+    #[inline]
+    fn transmit(&self, link: &Link, Send { memory, tag, data, flags, .. }: Send, sending: Sending) {
+        let data = (flags & FI_REMOTE_CQ_DATA != 0).then_some(data);
+        self.copied.update(|all| all + sending.copied);
+        match tag.map_or(Ok(false), |tag| link.try_send(tag, data, memory.bytes())) {
+            Ok(false) if sending.copied > 0 => {
+                self.start_send(link, tag, data, memory.bytes().to_vec(), sending)
+            }
+            Ok(false) => self.start_send(link, tag, data, Foreign::from(memory), sending),
+            sent => self.on_sent(sending, sent.map(drop)),
+        }
+    }
+
+    #[inline(never)]
     fn start_send(
-        &mut self,
-        address: u64,
+        &self,
+        link: &Link,
         tag: Option<u64>,
         data: Option<u64>,
         bytes: impl Owned,
         sending: Sending,
     ) {
-        let link = &self.peers.route(address).to;
         let request = match (tag, data) {
             (Some(tag), Some(data)) => link.start_send_with(tag, data, bytes),
             (Some(tag), None) => link.start_send(tag, bytes),
@@ -93,18 +108,22 @@ impl State {
         }
     }
 
-    pub(super) fn on_sent(
-        &mut self,
-        Sending { report, copied, link }: Sending,
-        result: farside::Result<()>,
-    ) {
-        self.copied -= copied;
-        let Some(link) = link.filter(|_| result.is_ok()) else {
-            return self.end(report, result);
-        };
-        // The peer takes frames in order, so it has the message when it confirms this one.
-        drop(link.start_send_active(handler::MARK, &[], &[0u8; 0][..]));
-        self.track(link.start_flush(), move |result| match result {
+    #[inline]
+    pub(super) fn on_sent(&self, sending: Sending, result: farside::Result<()>) {
+        self.copied.update(|all| all - sending.copied);
+        match sending.link.filter(|_| result.is_ok()) {
+            Some(link) => self.confirm(&link, sending.report),
+            None => self.end(sending.report, result),
+        }
+    }
+
+    /// The peer takes frames in order, so it has a message when it confirms a later one.
+    fn confirm(&self, link: &Link, report: Report) {
+        let flush = self.worker.gather(|| {
+            drop(link.start_send_active(handler::MARK, &[], &[0u8; 0][..]));
+            link.start_flush()
+        });
+        self.track(flush, move |result| match result {
             // A peer may well close as soon as it has its last message.
             Err(error) if error.kind() == ErrorKind::Closed => Event::Ended(report, Ok(())),
             result => Event::Ended(report, result),

@@ -129,7 +129,11 @@ impl State {
         let data = message.header().try_into().ok().map(u64::from_le_bytes);
         let receiving = Receiving { buffer: index, place: Place::of(&memory), data };
         let request = message.truncating().start_recv(Foreign::from(memory));
-        self.track(request, |received| Event::Received(receiving, received.map(|it| it.envelope)));
+        if request.is_done() {
+            self.on_received(receiving, request.wait().map(|it| it.envelope).map_err(Into::into));
+        } else {
+            self.track(request, |ended| Event::Received(receiving, ended.map(|it| it.envelope)));
+        }
         None
     }
 

@@ -54,11 +54,12 @@ impl Memory {
         rest
     }
 
-    pub fn to_vec(&self) -> Vec<u8> {
+    /// For an operation that only reads them, during the call that starts it.
+    pub fn bytes(&self) -> &[u8] {
         match self.len {
-            0 => Vec::new(),
+            0 => &[],
             // SAFETY: the promise of `new`.
-            len => unsafe { std::slice::from_raw_parts(self.start, len) }.to_vec(),
+            len => unsafe { std::slice::from_raw_parts(self.start, len) },
         }
     }
 }

@@ -1,7 +1,5 @@
 //! The calls that send and receive. An argument named `_` is a descriptor, which no buffer needs.
 
-use libc::iovec;
-
 use super::Memory;
 use super::abi::*;
 use super::constants::*;
@@ -73,199 +71,75 @@ fn receive(
     })
 }
 
-pub static UNTAGGED: fi_ops_msg = fi_ops_msg {
-    size: size_of::<fi_ops_msg>(),
-    recv: entry!(|ep: *mut Endpoint,
-                  start: *mut u8,
-                  len: usize,
-                  _: usize,
-                  from: u64,
-                  context: usize| {
-        receive(Endpoint::body(ep), Memory::new(start, len)?, from, None, Usual, context)
-    }),
-    recvv: entry!(|ep: *mut Endpoint,
-                   list: *const iovec,
-                   _: usize,
-                   count: usize,
-                   from: u64,
-                   context: usize| {
-        receive(Endpoint::body(ep), Memory::of_list(list, count)?, from, None, Usual, context)
-    }),
-    recvmsg: entry!(|ep: *mut Endpoint, message: *const fi_msg, flags: u64| {
-        let it = message.as_ref().ok_or(FI_EINVAL)?;
-        let memory = Memory::of_list(it.msg_iov, it.iov_count)?;
-        receive(Endpoint::body(ep), memory, it.addr, None, Given(flags), it.context)
-    }),
-    send: entry!(|ep: *mut Endpoint,
-                  start: *mut u8,
-                  len: usize,
-                  _: usize,
-                  to: u64,
-                  context: usize| {
-        send(Endpoint::body(ep), Memory::new(start, len)?, (to, None), None, Usual, Some(context))
-    }),
-    sendv: entry!(|ep: *mut Endpoint,
-                   list: *const iovec,
-                   _: usize,
-                   count: usize,
-                   to: u64,
-                   context: usize| {
-        send(
-            Endpoint::body(ep),
-            Memory::of_list(list, count)?,
-            (to, None),
-            None,
-            Usual,
-            Some(context),
-        )
-    }),
-    sendmsg: entry!(|ep: *mut Endpoint, message: *const fi_msg, flags: u64| {
-        let it = message.as_ref().ok_or(FI_EINVAL)?;
-        let memory = Memory::of_list(it.msg_iov, it.iov_count)?;
-        send(
-            Endpoint::body(ep),
-            memory,
-            (it.addr, None),
-            Some(it.data),
-            Given(flags),
-            Some(it.context),
-        )
-    }),
-    inject: entry!(|ep: *mut Endpoint, start: *mut u8, len: usize, to: u64| {
-        send(Endpoint::body(ep), Memory::new(start, len)?, (to, None), None, Usual, None)
-    }),
-    senddata: entry!(|ep: *mut Endpoint,
-                      start: *mut u8,
-                      len: usize,
-                      _: usize,
-                      data: u64,
-                      to: u64,
-                      context: usize| {
-        send(
-            Endpoint::body(ep),
-            Memory::new(start, len)?,
-            (to, None),
-            Some(data),
-            Usual,
-            Some(context),
-        )
-    }),
-    injectdata: entry!(|ep: *mut Endpoint, start: *mut u8, len: usize, data: u64, to: u64| {
-        send(Endpoint::body(ep), Memory::new(start, len)?, (to, None), Some(data), Usual, None)
-    }),
-};
+/// An entry point whose first arguments are an endpoint and a buffer. That is `flat`, a `list`, or
+/// `injected`, which is flat with no descriptor.
+macro_rules! call {
+    (flat $($rest:tt)*) => {
+        call!([start: *mut u8, len: usize, _: usize] Memory::new(start, len), $($rest)*)
+    };
+    (list $($rest:tt)*) => {
+        call!([list: *const libc::iovec, _: usize, n: usize] Memory::of_list(list, n), $($rest)*)
+    };
+    (injected $($rest:tt)*) => {
+        call!([start: *mut u8, len: usize] Memory::new(start, len), $($rest)*)
+    };
+    ([$($buffer:tt)*] $read:expr, |$ep:ident, $memory:ident, $($name:ident: $type:ty),*| $body:expr) => {
+        entry!(|$ep: *mut Endpoint, $($buffer)*, $($name: $type),*| {
+            let ($ep, $memory) = (Endpoint::body($ep), $read?);
+            $body
+        })
+    };
+}
+pub(super) use call;
 
-pub static TAGGED: fi_ops_tagged = fi_ops_tagged {
-    size: size_of::<fi_ops_tagged>(),
-    recv: entry!(|ep: *mut Endpoint,
-                  start: *mut u8,
-                  len: usize,
-                  _: usize,
-                  from: u64,
-                  tag: u64,
-                  ignore: u64,
-                  context: usize| {
-        receive(
-            Endpoint::body(ep),
-            Memory::new(start, len)?,
-            from,
-            Some((tag, ignore)),
-            Usual,
-            context,
-        )
-    }),
-    recvv: entry!(|ep: *mut Endpoint,
-                   list: *const iovec,
-                   _: usize,
-                   count: usize,
-                   from: u64,
-                   tag: u64,
-                   ignore: u64,
-                   context: usize| {
-        receive(
-            Endpoint::body(ep),
-            Memory::of_list(list, count)?,
-            from,
-            Some((tag, ignore)),
-            Usual,
-            context,
-        )
-    }),
-    recvmsg: entry!(|ep: *mut Endpoint, message: *const fi_msg_tagged, flags: u64| {
-        let it = message.as_ref().ok_or(FI_EINVAL)?;
-        let memory = Memory::of_list(it.msg_iov, it.iov_count)?;
-        receive(
-            Endpoint::body(ep),
-            memory,
-            it.addr,
-            Some((it.tag, it.ignore)),
-            Given(flags),
-            it.context,
-        )
-    }),
-    send: entry!(|ep: *mut Endpoint,
-                  start: *mut u8,
-                  len: usize,
-                  _: usize,
-                  to: u64,
-                  tag: u64,
-                  context: usize| {
-        send(
-            Endpoint::body(ep),
-            Memory::new(start, len)?,
-            (to, Some(tag)),
-            None,
-            Usual,
-            Some(context),
-        )
-    }),
-    sendv: entry!(|ep: *mut Endpoint,
-                   list: *const iovec,
-                   _: usize,
-                   count: usize,
-                   to: u64,
-                   tag: u64,
-                   context: usize| {
-        send(
-            Endpoint::body(ep),
-            Memory::of_list(list, count)?,
-            (to, Some(tag)),
-            None,
-            Usual,
-            Some(context),
-        )
-    }),
-    sendmsg: entry!(|ep: *mut Endpoint, message: *const fi_msg_tagged, flags: u64| {
-        let it = message.as_ref().ok_or(FI_EINVAL)?;
-        let (memory, to) = (Memory::of_list(it.msg_iov, it.iov_count)?, (it.addr, Some(it.tag)));
-        send(Endpoint::body(ep), memory, to, Some(it.data), Given(flags), Some(it.context))
-    }),
-    inject: entry!(|ep: *mut Endpoint, start: *mut u8, len: usize, to: u64, tag: u64| {
-        send(Endpoint::body(ep), Memory::new(start, len)?, (to, Some(tag)), None, Usual, None)
-    }),
-    senddata: entry!(|ep: *mut Endpoint,
-                      start: *mut u8,
-                      len: usize,
-                      _: usize,
-                      data: u64,
-                      to: u64,
-                      tag: u64,
-                      context: usize| {
-        send(
-            Endpoint::body(ep),
-            Memory::new(start, len)?,
-            (to, Some(tag)),
-            Some(data),
-            Usual,
-            Some(context),
-        )
-    }),
-    injectdata: entry!(|ep: *mut Endpoint,
-                        start: *mut u8,
-                        len: usize,
-                        data: u64,
-                        to: u64,
-                        tag: u64| {
-        send(Endpoint::body(ep), Memory::new(start, len)?, (to, Some(tag)), Some(data), Usual, None)
-    }),
-};
+/// The two tables differ only in the arguments and fields that are named last.
+macro_rules! table {
+    ($table:ident, $message:ident $(, $tag:ident, $ignore:ident)?) => {
+        $table {
+            size: size_of::<$table>(),
+            recv: table!(recv flat $($tag $ignore)?),
+            recvv: table!(recv list $($tag $ignore)?),
+            recvmsg: entry!(|ep: *mut Endpoint, message: *const $message, flags: u64| {
+                let it = message.as_ref().ok_or(FI_EINVAL)?;
+                let memory = Memory::of_list(it.msg_iov, it.iov_count)?;
+                let tag = maybe!($((it.$tag, it.$ignore))?);
+                receive(Endpoint::body(ep), memory, it.addr, tag, Given(flags), it.context)
+            }),
+            send: table!(send flat [] [$($tag)?] [context]),
+            sendv: table!(send list [] [$($tag)?] [context]),
+            sendmsg: entry!(|ep: *mut Endpoint, message: *const $message, flags: u64| {
+                let it = message.as_ref().ok_or(FI_EINVAL)?;
+                let memory = Memory::of_list(it.msg_iov, it.iov_count)?;
+                let to = (it.addr, maybe!($(it.$tag)?));
+                send(Endpoint::body(ep), memory, to, Some(it.data), Given(flags), Some(it.context))
+            }),
+            inject: table!(send injected [] [$($tag)?] []),
+            senddata: table!(send flat [data] [$($tag)?] [context]),
+            injectdata: table!(send injected [data] [$($tag)?] []),
+        }
+    };
+    (recv $buffer:ident $($tag:ident $ignore:ident)?) => {
+        call! { $buffer |ep, memory, from: u64, $($tag: u64, $ignore: u64,)? context: usize|
+            receive(ep, memory, from, maybe!($(($tag, $ignore))?), Usual, context)
+        }
+    };
+    (send $buffer:ident [$($data:ident)?] [$($tag:ident)?] [$($context:ident)?]) => {
+        call! { $buffer |ep, memory, $($data: u64,)? to: u64 $(, $tag: u64)? $(, $context: usize)?|
+            send(ep, memory, (to, maybe!($($tag)?)), maybe!($($data)?), Usual, maybe!($($context)?))
+        }
+    };
+}
+
+/// The value of an argument that only some calls have.
+macro_rules! maybe {
+    () => {
+        None
+    };
+    ($value:expr) => {
+        Some($value)
+    };
+}
+pub(super) use maybe;
+
+pub static UNTAGGED: fi_ops_msg = table!(fi_ops_msg, fi_msg);
+pub static TAGGED: fi_ops_tagged = table!(fi_ops_tagged, fi_msg_tagged, tag, ignore);

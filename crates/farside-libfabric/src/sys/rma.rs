@@ -2,15 +2,13 @@
 
 use std::ffi::c_int;
 
-use libc::iovec;
-
 use super::Memory;
 use super::abi::*;
 use super::constants::*;
 use super::endpoint::Endpoint;
 use super::memory::only;
 use super::messages::Flags::{self, Given, Usual};
-use super::messages::transmit_flags;
+use super::messages::{call, maybe, transmit_flags};
 use super::object::entry;
 use crate::atomic::{self, Atomic, Form};
 use crate::endpoint::{self, Access, Action};
@@ -65,131 +63,57 @@ unsafe fn parts(message: *const fi_msg_rma) -> Result<(Memory, Target, fi_msg_rm
     }
 }
 
+macro_rules! read_call {
+    ($buffer:ident) => {
+        call! { $buffer |ep, memory, peer: u64, at: u64, key: u64, context: usize|
+            read(ep, memory, (peer, at, key), Usual, context)
+        }
+    };
+}
+
+macro_rules! write_call {
+    ($buffer:ident [$($data:ident)?] [$($context:ident)?]) => {
+        call! { $buffer |ep, memory, $($data: u64,)? peer: u64, at: u64, key: u64 $(, $context: usize)?|
+            write(ep, memory, (peer, at, key), maybe!($($data)?), Usual, maybe!($($context)?))
+        }
+    };
+}
+
 pub static RMA: fi_ops_rma = fi_ops_rma {
     size: size_of::<fi_ops_rma>(),
-    read: entry!(|ep: *mut Endpoint,
-                  start: *mut u8,
-                  len: usize,
-                  _: usize,
-                  peer: u64,
-                  at: u64,
-                  key: u64,
-                  context: usize| {
-        read(Endpoint::body(ep), Memory::new(start, len)?, (peer, at, key), Usual, context)
-    }),
-    readv: entry!(|ep: *mut Endpoint,
-                   list: *const iovec,
-                   _: usize,
-                   count: usize,
-                   peer: u64,
-                   at: u64,
-                   key: u64,
-                   context: usize| {
-        read(Endpoint::body(ep), Memory::of_list(list, count)?, (peer, at, key), Usual, context)
-    }),
+    read: read_call!(flat),
+    readv: read_call!(list),
     readmsg: entry!(|ep: *mut Endpoint, message: *const fi_msg_rma, flags: u64| {
         let (memory, from, it) = parts(message)?;
         read(Endpoint::body(ep), memory, from, Given(flags), it.context)
     }),
-    write: entry!(|ep: *mut Endpoint,
-                   start: *mut u8,
-                   len: usize,
-                   _: usize,
-                   peer: u64,
-                   at: u64,
-                   key: u64,
-                   context: usize| {
-        write(
-            Endpoint::body(ep),
-            Memory::new(start, len)?,
-            (peer, at, key),
-            None,
-            Usual,
-            Some(context),
-        )
-    }),
-    writev: entry!(|ep: *mut Endpoint,
-                    list: *const iovec,
-                    _: usize,
-                    count: usize,
-                    peer: u64,
-                    at: u64,
-                    key: u64,
-                    context: usize| {
-        write(
-            Endpoint::body(ep),
-            Memory::of_list(list, count)?,
-            (peer, at, key),
-            None,
-            Usual,
-            Some(context),
-        )
-    }),
+    write: write_call!(flat [] [context]),
+    writev: write_call!(list [] [context]),
     writemsg: entry!(|ep: *mut Endpoint, message: *const fi_msg_rma, flags: u64| {
         let (memory, to, it) = parts(message)?;
         write(Endpoint::body(ep), memory, to, Some(it.data), Given(flags), Some(it.context))
     }),
-    inject: entry!(|ep: *mut Endpoint,
-                    start: *mut u8,
-                    len: usize,
-                    peer: u64,
-                    at: u64,
-                    key: u64| {
-        write(Endpoint::body(ep), Memory::new(start, len)?, (peer, at, key), None, Usual, None)
-    }),
-    writedata: entry!(|ep: *mut Endpoint,
-                       start: *mut u8,
-                       len: usize,
-                       _: usize,
-                       data: u64,
-                       peer: u64,
-                       at: u64,
-                       key: u64,
-                       context: usize| {
-        write(
-            Endpoint::body(ep),
-            Memory::new(start, len)?,
-            (peer, at, key),
-            Some(data),
-            Usual,
-            Some(context),
-        )
-    }),
-    injectdata: entry!(|ep: *mut Endpoint,
-                        start: *mut u8,
-                        len: usize,
-                        data: u64,
-                        peer: u64,
-                        at: u64,
-                        key: u64| {
-        write(
-            Endpoint::body(ep),
-            Memory::new(start, len)?,
-            (peer, at, key),
-            Some(data),
-            Usual,
-            None,
-        )
-    }),
+    inject: write_call!(injected [] []),
+    writedata: write_call!(flat[data][context]),
+    injectdata: write_call!(injected [data] []),
 };
 
-/// The local arrays of an atomic. The first is absent for a read, and the others as the form says.
-#[derive(Default)]
-struct Arrays {
-    operands: Option<fi_ioc>,
-    compared: Option<fi_ioc>,
-    result: Option<fi_ioc>,
-}
+/// The local arrays of an atomic: its operands, the values to compare with, and room for the result.
+/// The first is absent for a read, and the others as the form says.
+type Arrays = [Option<fi_ioc>; 3];
 
-fn array(addr: *mut u8, count: usize) -> Option<fi_ioc> {
-    Some(fi_ioc { addr, count })
+/// # Safety
+/// As for [`only`], except for a read, whose operands may be anything.
+unsafe fn operands(list: *const fi_ioc, count: usize, op: c_int) -> Result<Option<fi_ioc>> {
+    // SAFETY: the caller's promise.
+    if op == FI_ATOMIC_READ { Ok(None) } else { unsafe { only(list, count) } }
 }
 
 /// # Safety
 /// The endpoint must be open, and each array as [`Memory::new`] asks.
 unsafe fn change(
     endpoint: *mut Endpoint,
-    Arrays { operands, compared, result }: Arrays,
+    [operands, compared, result]: Arrays,
     target: Target,
     (datatype, op): (c_int, c_int),
     flags: Flags,
@@ -208,7 +132,7 @@ unsafe fn change(
     };
     let mut bytes = Vec::new();
     for array in [operands, compared].into_iter().flatten() {
-        bytes.extend(memory(array)?.to_vec());
+        bytes.extend(memory(array)?.bytes());
     }
     let action =
         Action::Atomic { atomic, len, operands: bytes, result: result.map(memory).transpose()? };
@@ -217,29 +141,53 @@ unsafe fn change(
     post(endpoint, target, transmit_flags(endpoint, flags, false, context), context, action)
 }
 
-/// # Safety
-/// As for [`change`], and `message` and its lists must be readable.
-unsafe fn change_by(
-    endpoint: *mut Endpoint,
-    message: *const fi_msg_atomic,
-    arrays: Arrays,
-    flags: u64,
-) -> Result {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let it = message.as_ref().ok_or(FI_EINVAL)?;
-        let remote = only(it.rma_iov, it.rma_iov_count)?.ok_or(FI_EINVAL)?;
-        let operands = if it.op == FI_ATOMIC_READ { None } else { only(it.msg_iov, it.iov_count)? };
-        let (target, what) = ((it.addr, remote.addr, remote.key), (it.datatype, it.op));
-        change(
-            endpoint,
-            Arrays { operands, ..arrays },
-            target,
-            what,
-            Given(flags),
-            Some(it.context),
-        )
-    }
+/// The entry points of one form, which is known by the arrays that it has besides the operands.
+macro_rules! atomic {
+    (flat [$($compared:ident)?] [$($result:ident)?]) => {
+        atomic! {
+            [start: *mut u8, count: usize, _: usize $(, $compared: *mut u8, _: usize)?
+                $(, $result: *mut u8, _: usize)?]
+            op [context]
+            [Some(start), maybe!($($compared)?), maybe!($($result)?)]
+                .map(|start| start.map(|addr| fi_ioc { addr, count }))
+        }
+    };
+    (injected) => {
+        atomic!([addr: *mut u8, count: usize] op [] [Some(fi_ioc { addr, count }), None, None])
+    };
+    (list [$($compared:ident $c:ident)?] [$($result:ident $r:ident)?]) => {
+        atomic! {
+            [list: *const fi_ioc, _: usize, count: usize
+                $(, $compared: *const fi_ioc, _: usize, $c: usize)?
+                $(, $result: *const fi_ioc, _: usize, $r: usize)?]
+            op [context]
+            [operands(list, count, op)?, listed!($($compared $c)?), listed!($($result $r)?)]
+        }
+    };
+    (message [$($compared:ident $c:ident)?] [$($result:ident $r:ident)?]) => {
+        entry!(|ep: *mut Endpoint, message: *const fi_msg_atomic,
+            $($compared: *const fi_ioc, _: usize, $c: usize,)?
+            $($result: *const fi_ioc, _: usize, $r: usize,)? flags: u64| {
+            let it = message.as_ref().ok_or(FI_EINVAL)?;
+            let remote = only(it.rma_iov, it.rma_iov_count)?.ok_or(FI_EINVAL)?;
+            let operands = operands(it.msg_iov, it.iov_count, it.op)?;
+            let arrays = [operands, listed!($($compared $c)?), listed!($($result $r)?)];
+            let (target, what) = ((it.addr, remote.addr, remote.key), (it.datatype, it.op));
+            change(ep, arrays, target, what, Given(flags), Some(it.context))
+        })
+    };
+    ([$($local:tt)*] $op:ident [$($context:ident)?] $arrays:expr) => {
+        entry!(|ep: *mut Endpoint, $($local)*, peer: u64, at: u64, key: u64, datatype: c_int,
+            $op: c_int $(, $context: usize)?| {
+            change(ep, $arrays, (peer, at, key), (datatype, $op), Usual, maybe!($($context)?))
+        })
+    };
+}
+
+macro_rules! listed {
+    ($($list:ident $count:ident)?) => {
+        None $(.or(only($list, $count)?))?
+    };
 }
 
 macro_rules! valid {
@@ -252,152 +200,18 @@ macro_rules! valid {
     };
 }
 
-type List = *const fi_ioc;
-
 pub static ATOMIC: fi_ops_atomic = fi_ops_atomic {
     size: size_of::<fi_ops_atomic>(),
-    write: entry!(|ep: *mut Endpoint,
-                   start: *mut u8,
-                   count: usize,
-                   _: usize,
-                   peer: u64,
-                   at: u64,
-                   key: u64,
-                   datatype: c_int,
-                   op: c_int,
-                   context: usize| {
-        let arrays = Arrays { operands: array(start, count), ..Arrays::default() };
-        change(ep, arrays, (peer, at, key), (datatype, op), Usual, Some(context))
-    }),
-    writev: entry!(|ep: *mut Endpoint,
-                    list: List,
-                    _: usize,
-                    count: usize,
-                    peer: u64,
-                    at: u64,
-                    key: u64,
-                    datatype: c_int,
-                    op: c_int,
-                    context: usize| {
-        let arrays = Arrays { operands: only(list, count)?, ..Arrays::default() };
-        change(ep, arrays, (peer, at, key), (datatype, op), Usual, Some(context))
-    }),
-    writemsg: entry!(|ep: *mut Endpoint, message: *const fi_msg_atomic, flags: u64| {
-        change_by(ep, message, Arrays::default(), flags)
-    }),
-    inject: entry!(|ep: *mut Endpoint,
-                    start: *mut u8,
-                    count: usize,
-                    peer: u64,
-                    at: u64,
-                    key: u64,
-                    datatype: c_int,
-                    op: c_int| {
-        let arrays = Arrays { operands: array(start, count), ..Arrays::default() };
-        change(ep, arrays, (peer, at, key), (datatype, op), Usual, None)
-    }),
-    readwrite: entry!(|ep: *mut Endpoint,
-                       start: *mut u8,
-                       count: usize,
-                       _: usize,
-                       result: *mut u8,
-                       _: usize,
-                       peer: u64,
-                       at: u64,
-                       key: u64,
-                       datatype: c_int,
-                       op: c_int,
-                       context: usize| {
-        let arrays =
-            Arrays { operands: array(start, count), compared: None, result: array(result, count) };
-        change(ep, arrays, (peer, at, key), (datatype, op), Usual, Some(context))
-    }),
-    readwritev: entry!(|ep: *mut Endpoint,
-                        list: List,
-                        _: usize,
-                        count: usize,
-                        result: List,
-                        _: usize,
-                        results: usize,
-                        peer: u64,
-                        at: u64,
-                        key: u64,
-                        datatype: c_int,
-                        op: c_int,
-                        context: usize| {
-        let operands = if op == FI_ATOMIC_READ { None } else { only(list, count)? };
-        let arrays = Arrays { operands, compared: None, result: only(result, results)? };
-        change(ep, arrays, (peer, at, key), (datatype, op), Usual, Some(context))
-    }),
-    readwritemsg: entry!(|ep: *mut Endpoint,
-                          message: *const fi_msg_atomic,
-                          result: List,
-                          _: usize,
-                          results: usize,
-                          flags: u64| {
-        change_by(
-            ep,
-            message,
-            Arrays { result: only(result, results)?, ..Arrays::default() },
-            flags,
-        )
-    }),
-    compwrite: entry!(|ep: *mut Endpoint,
-                       start: *mut u8,
-                       count: usize,
-                       _: usize,
-                       compared: *mut u8,
-                       _: usize,
-                       result: *mut u8,
-                       _: usize,
-                       peer: u64,
-                       at: u64,
-                       key: u64,
-                       datatype: c_int,
-                       op: c_int,
-                       context: usize| {
-        let [operands, compared, result] = [start, compared, result].map(|it| array(it, count));
-        change(
-            ep,
-            Arrays { operands, compared, result },
-            (peer, at, key),
-            (datatype, op),
-            Usual,
-            Some(context),
-        )
-    }),
-    compwritev: entry!(|ep: *mut Endpoint,
-                        list: List,
-                        _: usize,
-                        count: usize,
-                        compared: List,
-                        _: usize,
-                        compares: usize,
-                        result: List,
-                        _: usize,
-                        results: usize,
-                        peer: u64,
-                        at: u64,
-                        key: u64,
-                        datatype: c_int,
-                        op: c_int,
-                        context: usize| {
-        let (compared, result) = (only(compared, compares)?, only(result, results)?);
-        let arrays = Arrays { operands: only(list, count)?, compared, result };
-        change(ep, arrays, (peer, at, key), (datatype, op), Usual, Some(context))
-    }),
-    compwritemsg: entry!(|ep: *mut Endpoint,
-                          message: *const fi_msg_atomic,
-                          compared: List,
-                          _: usize,
-                          compares: usize,
-                          result: List,
-                          _: usize,
-                          results: usize,
-                          flags: u64| {
-        let (compared, result) = (only(compared, compares)?, only(result, results)?);
-        change_by(ep, message, Arrays { operands: None, compared, result }, flags)
-    }),
+    write: atomic!(flat [] []),
+    writev: atomic!(list [] []),
+    writemsg: atomic!(message [] []),
+    inject: atomic!(injected),
+    readwrite: atomic!(flat [] [result]),
+    readwritev: atomic!(list [] [result results]),
+    readwritemsg: atomic!(message [] [result results]),
+    compwrite: atomic!(flat[compared][result]),
+    compwritev: atomic!(list [compared compares] [result results]),
+    compwritemsg: atomic!(message [compared compares] [result results]),
     writevalid: valid!(Plain),
     readwritevalid: valid!(Fetch),
     compwritevalid: valid!(Compare),
