@@ -1,10 +1,11 @@
 /* Passes checked messages of many sizes round a ring, and sums over it.
- * With "die", the last rank then kills itself while the others wait for it. */
+ * With "die", the last rank then kills itself while the others wait for it. With "die-unheard", they sleep. */
 #include <mpi.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 int main(int argc, char **argv) {
     int rank, size, wrong = 0, *out = malloc(4 << 20), *in = malloc(4 << 20);
@@ -18,8 +19,9 @@ int main(int argc, char **argv) {
         for (int i = 0; i < count; i++) wrong += in[i] != i * size + previous + count;
     }
     MPI_Allreduce(MPI_IN_PLACE, &wrong, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
-    if (argc > 1 && !strcmp(argv[1], "die")) {
+    if (argc > 1) {
         if (rank == size - 1) raise(SIGKILL);
+        while (!strcmp(argv[1], "die-unheard")) pause();
         MPI_Recv(in, 1, MPI_INT, size - 1, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     }
     if (rank == 0) printf("%d ranks, %d wrong\n", size, wrong);

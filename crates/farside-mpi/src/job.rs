@@ -13,7 +13,7 @@ use tracing_subscriber::prelude::*;
 use crate::Failure;
 use crate::collectives::Call;
 use crate::communicator::Communicator;
-use crate::sys::{Handle, Mpi, provider_endpoints};
+use crate::sys::{Handle, Mpi, provider_endpoints, witness};
 
 struct Job {
     mpi: Mpi,
@@ -32,6 +32,7 @@ static JOB: OnceLock<Job> = OnceLock::new();
 pub fn start(init: impl FnOnce() -> c_int) -> c_int {
     let config = Config::from_env().unwrap_or_else(|error| give_up(error));
     start_log(&config);
+    witness::start();
     let code = init();
     if code != 0 {
         return code;
@@ -61,6 +62,7 @@ pub fn start(init: impl FnOnce() -> c_int) -> c_int {
 /// The program's callbacks may still make collective calls within `finalize`.
 pub fn finish(finalize: impl FnOnce() -> c_int) -> c_int {
     let code = finalize();
+    witness::dismiss();
     if let Some(job) = JOB.get().filter(|job| !job.is_finished.swap(true, Relaxed)) {
         let communicators = std::mem::take(&mut *job.communicators());
         drop(communicators);
@@ -71,6 +73,11 @@ pub fn finish(finalize: impl FnOnce() -> c_int) -> c_int {
         );
     }
     code
+}
+
+/// Lets the MPI take in what has come during farside's collectives.
+pub fn progress() {
+    JOB.get().filter(|job| !job.is_finished.load(Relaxed)).inspect(|job| job.mpi.progress());
 }
 
 /// The MPI is freeing `comm`, and may give its handle to another.

@@ -39,6 +39,14 @@ unsafe extern "C" fn MPI_Finalize() -> c_int {
     job::finish(|| unsafe { pmpi!("PMPI_Finalize"()) })
 }
 
+/// MPICH looks before it polls. After a barrier of its own, it has seen the end of an epoch that came first.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn MPI_Win_test(window: Handle, flag: *mut c_int) -> c_int {
+    job::progress();
+    // SAFETY: the program's own arguments.
+    unsafe { pmpi!("PMPI_Win_test"(window => Handle, flag => *mut c_int)) }
+}
+
 /// Reads the arguments of a call on an intracommunicator.
 ///
 /// # Safety

@@ -5,6 +5,7 @@ mod calls;
 mod constants;
 mod exports;
 mod library;
+pub mod witness;
 
 pub use buffer::{Buffer, transfer, update, zeros};
 pub use calls::{Datatype, Handle, Mpi};
