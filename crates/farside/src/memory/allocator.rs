@@ -115,7 +115,8 @@ fn table() -> Option<MutexGuard<'static, Table>> {
     KEEPER.get()?.is_here().then(|| lock(&TABLE))
 }
 
-/// The registry of a tracked allocation. It must be dropped before the allocation is freed.
+/// The registry of a tracked allocation. An allocation that is freed before this is dropped is leaked.
+#[derive(Clone)]
 pub(crate) struct Tracked(Arc<Registry>);
 
 impl Tracked {
@@ -125,15 +126,16 @@ impl Tracked {
         let (&start, allocation) = table.range_mut(..=address).next_back()?;
         let len = Some(allocation.len).filter(|len| address + span.len() <= start + len)?;
         let start = NonNull::new(ptr::with_exposed_provenance_mut(start))?;
-        // SAFETY: `untrack` releases the registry before the block is freed. Only adapters use these
-        // bytes through it, and only those of an operation's own span.
-        let new = || Arc::new(unsafe { Registry::new(Span::new(start, len)) });
+        // SAFETY: `untrack` releases the registry before the block is freed, or else leaks the block.
+        // Only adapters use these bytes through it, and only those of an operation's own span.
+        let new = || Arc::new(Registry::new(unsafe { Span::new(start, len) }));
         Some(Self(allocation.registry.get_or_insert_with(new).clone()))
     }
 
-    /// The span that it was found by, with the registry.
-    pub(crate) fn cover<'a>(&'a self, span: Span<'a>) -> Span<'a> {
-        span.registered(Some(&self.0))
+    /// A span with the registry that was found for it, if one was.
+    #[inline]
+    pub(crate) fn cover<'a>(found: &'a Option<Self>, span: Span<'a>) -> Span<'a> {
+        found.as_ref().map_or(span, |found| span.registered(Some(&found.0)))
     }
 }
 

@@ -1,22 +1,22 @@
 //! The memory behind a region, which lives until the last peer and the last operation are done with it.
 
-#![allow(unsafe_code, reason = "keeps registrations beside the storage that they cover")]
-
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 use std::sync::{Arc, Mutex};
 
+use farside_verbs::Access;
 use slab::Slab;
 
 use super::atomic::Update;
 use super::executor::Executor;
 use super::grant::{Observer, WordId};
-use super::registry::{Registered, Registry};
-use super::shared::{Span, SpanMut, Window};
+use super::owned::{Pinned, Registered, View, Views};
+use super::registry::Registry;
+use super::shared::{Span, SpanMut};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::local::Foreign;
+use crate::memory::local::{Foreign, Source};
 use crate::route::Adapter;
 use crate::sys::{Creator, Fd, Mapping, Pages, lock};
 
@@ -25,9 +25,9 @@ use crate::sys::{Creator, Fd, Mapping, Pages, lock};
 pub(super) const STATUS: usize = 4096;
 
 pub(crate) struct Memory {
-    // Dropped before the storage.
     executor: Option<Executor>,
-    bytes: Registered<Storage>,
+    bytes: Registered<Views>,
+    storage: Arc<Storage>,
     pub(crate) len: usize,
     pub(crate) is_revocable: bool,
     /// The adapters through which peers may reach it. Empty for all.
@@ -42,14 +42,28 @@ pub(crate) struct Memory {
 
 pub(crate) enum Storage {
     /// The descriptor is there for as long as more peers may map it.
-    Shared(Window, Mutex<Option<Fd>>),
-    Private(Window),
-    Foreign(Exposed),
+    Shared(Mapping, Mutex<Option<Fd>>),
+    Private(Mapping),
+    Exposed(Exposed),
 }
 
-/// Foreign memory, which its region holds too. Whoever else lets go last may be inside an engine,
+pub(crate) enum UserMemory {
+    Writable(Foreign),
+    ReadOnly(Box<dyn Source + Send + Sync>),
+}
+
+impl UserMemory {
+    pub(crate) fn span(&self) -> Span<'_> {
+        match self {
+            Self::Writable(foreign) => foreign.bytes().readable(),
+            Self::ReadOnly(source) => source.span(),
+        }
+    }
+}
+
+/// The user's memory, which its region holds too. Whoever else lets go last may be inside an engine,
 /// where an owner's destructor that takes a lock or uses the worker would never return.
-pub(crate) struct Exposed(pub(crate) Option<Arc<Foreign>>);
+pub(crate) struct Exposed(pub(crate) Option<Arc<UserMemory>>);
 
 impl Drop for Exposed {
     fn drop(&mut self) {
@@ -64,7 +78,7 @@ impl Storage {
         let with_status = len.saturating_add(2 * STATUS - 1) / STATUS * STATUS;
         match is_shared.then(|| Mapping::shared("farside-region", with_status, pages)) {
             Some(Ok((mapping, fd))) => {
-                return Ok(Self::Shared(Window::new(mapping), Some(fd).into()));
+                return Ok(Self::Shared(mapping, Some(fd).into()));
             }
             Some(Err(error))
                 if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) =>
@@ -82,16 +96,27 @@ impl Storage {
             Some(Err(error)) => tracing::warn!("no peer will map a region: {error}"),
             None => {}
         }
-        Ok(Self::Private(Window::new(Mapping::private(len, pages)?)))
+        Ok(Self::Private(Mapping::private(len, pages)?))
     }
 
     /// May be longer than the region.
-    fn span(&self) -> SpanMut<'_> {
+    fn span(&self) -> Span<'_> {
         match self {
-            Self::Shared(window, _) | Self::Private(window) => window.span(),
-            Self::Foreign(Exposed(foreign)) => {
-                foreign.as_deref().map_or(Span::EMPTY, Foreign::bytes)
+            Self::Shared(mapping, _) | Self::Private(mapping) => Span::of_mapping(mapping),
+            Self::Exposed(Exposed(memory)) => {
+                memory.as_deref().map_or(Span::EMPTY, UserMemory::span)
             }
+        }
+    }
+
+    /// The same bytes, or none if they are read-only.
+    fn span_mut(&self) -> SpanMut<'_> {
+        match self {
+            Self::Shared(mapping, _) | Self::Private(mapping) => Span::of_mapping(mapping),
+            Self::Exposed(Exposed(memory)) => match memory.as_deref() {
+                Some(UserMemory::Writable(foreign)) => foreign.bytes(),
+                _ => Span::EMPTY,
+            },
         }
     }
 }
@@ -103,10 +128,14 @@ impl Memory {
         is_revocable: bool,
         devices: Vec<String>,
     ) -> Self {
+        let storage = Arc::new(storage);
         Self {
             executor: None,
-            // SAFETY: moving the storage does not move its bytes.
-            bytes: unsafe { Registered::new(storage.span().first(len).extend(), storage) },
+            bytes: Registered::of_views((
+                View::new(storage.clone(), |storage| storage.span().first(len)),
+                View::new(storage.clone(), |storage| storage.span_mut().first(len)),
+            )),
+            storage,
             len,
             is_revocable,
             devices,
@@ -122,34 +151,56 @@ impl Memory {
         adapter: &Arc<Adapter>,
         config: &Config,
     ) -> Result<()> {
-        let words = self.bytes.storage.span().get(0, self.len.max(1).next_multiple_of(8));
+        let words = self.storage.span_mut().get(0, self.len.max(1).next_multiple_of(8));
         let words = words.filter(|words| words.address().is_multiple_of(8)).ok_or_else(|| {
             Error::new(
                 ErrorKind::Misaligned,
                 "an adapter's atomics need memory that starts and ends at multiples of 8 bytes",
             )
         })?;
-        // SAFETY: the storage is dropped after the executor.
-        self.executor = Some(unsafe { Executor::new(adapter, config, words) }?);
+        let target = self.pin(adapter, (0, words.len()), 0, Access::REMOTE_ATOMIC)?;
+        self.executor = Some(Executor::new(adapter, config, target)?);
         Ok(())
     }
 
     #[inline(always)]
-    pub(crate) fn span(&self) -> SpanMut<'_> {
-        self.registry().span()
+    pub(crate) fn span(&self) -> Span<'_> {
+        self.bytes.span()
     }
 
+    /// Empty if the memory is read-only.
     #[inline(always)]
+    pub(crate) fn span_mut(&self) -> SpanMut<'_> {
+        self.bytes.span_mut()
+    }
+
     pub(super) fn registry(&self) -> &Registry {
-        &self.bytes.registry
+        self.bytes.registry()
+    }
+
+    /// Registers a range for peers, under its address plus `shift`.
+    pub(super) fn pin(
+        &self,
+        adapter: &Adapter,
+        (offset, len): (usize, usize),
+        shift: u64,
+        access: Access,
+    ) -> Result<Pinned> {
+        let storage = self.storage.clone();
+        if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) {
+            let range = View::new(storage, |storage| storage.span_mut().skip(offset).first(len));
+            return Pinned::new(adapter, range, shift, access);
+        }
+        let range = View::new(storage, |storage| storage.span().skip(offset).first(len));
+        Pinned::new(adapter, range, shift, access)
     }
 
     /// Gets a range huge pages before it is registered, which takes up all its memory anyway.
     pub(super) fn prepare_registration(&self, offset: usize, len: usize) {
-        if let Storage::Shared(window, _) = &*self.bytes.storage
+        if let Storage::Shared(mapping, _) = &*self.storage
             && crate::route::locked_memory_limit().is_none_or(|limit| len <= limit)
         {
-            window.collapse(offset, len);
+            mapping.collapse(offset, len);
         }
     }
 
@@ -162,7 +213,7 @@ impl Memory {
     #[inline(always)]
     pub(crate) fn load(&self, offset: usize) -> Option<u64> {
         // Pairs with the releasing store in `Signal::give`.
-        self.span().word(offset).map(|word| word.load(Acquire))
+        self.span_mut().word(offset).map(|word| word.load(Acquire))
     }
 
     /// The word must be aligned and in bounds.
@@ -170,26 +221,28 @@ impl Memory {
     pub(crate) fn update(&self, offset: usize, update: Update) -> Result<u64> {
         match &self.executor {
             Some(executor) => executor.run(offset, update),
-            None => Ok(update.run(self.span(), offset).unwrap_or_default()),
+            None => Ok(update.run(self.span_mut(), offset).unwrap_or_default()),
         }
     }
 
     /// False if there is no descriptor, or `send` fails.
     pub(super) fn pass_descriptor(&self, send: impl FnOnce(BorrowedFd<'_>) -> bool) -> bool {
-        let Storage::Shared(_, fd) = &*self.bytes.storage else { return false };
+        let Storage::Shared(_, fd) = &*self.storage else { return false };
         lock(fd).as_ref().is_some_and(|fd| send(fd.as_fd()))
     }
 
     /// Mappings stay, and peers that come later are served.
     pub(crate) fn close_descriptor(&self) {
-        if let Storage::Shared(_, fd) = &*self.bytes.storage {
+        if let Storage::Shared(_, fd) = &*self.storage {
             lock(fd).take();
         }
     }
 
     fn status(&self) -> SpanMut<'_> {
-        match &*self.bytes.storage {
-            Storage::Shared(window, _) => window.span().skip(self.status_offset()).first(STATUS),
+        match &*self.storage {
+            Storage::Shared(mapping, _) => {
+                Span::of_mapping(mapping).skip(self.status_offset()).first(STATUS)
+            }
             _ => Span::EMPTY,
         }
     }

@@ -1,19 +1,16 @@
 //! Private buffers that are registered once and used many times.
 
-#![allow(unsafe_code, reason = "hands out parts of a block as slices")]
-
 use std::fmt;
 use std::ops::{Deref, DerefMut};
-use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, Weak};
 
 use foldhash::HashMap;
 
-use super::local::sealed::{Read, Stable, Write};
-use super::registry::Registered;
+use super::local::sealed::{Read, Write};
+use super::owned::Exclusive;
 use super::shared::{Span, SpanMut};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::{Creator, HUGE_PAGE, Mapping, Pages, lock};
+use crate::sys::{Creator, HUGE_PAGE, Pages, lock};
 
 const SMALLEST_CLASS: usize = 64;
 const SMALLEST_BLOCK: usize = 64 << 10;
@@ -26,19 +23,12 @@ static POOLS: Mutex<Vec<Weak<Pool>>> = Mutex::new(Vec::new());
 /// One comes from [`Context::buf`](crate::Context::buf), and returns to the pool when it is dropped,
 /// or from [`Context::register`](crate::Context::register).
 pub struct Buf {
-    piece: Piece,
+    /// As long as its size class.
+    piece: Exclusive,
     len: usize,
-    /// The pool that it returns to, and its size class there.
-    origin: Option<(Arc<Pool>, usize)>,
+    /// The pool that it returns to.
+    origin: Option<Arc<Pool>>,
 }
-
-#[derive(Clone)]
-struct Piece {
-    block: Arc<Block>,
-    offset: usize,
-}
-
-type Block = Registered<dyn Send + Sync>;
 
 /// Buffers in size classes, cut from blocks that are mapped on demand.
 pub(crate) struct Pool {
@@ -51,7 +41,7 @@ pub(crate) struct Pool {
 #[derive(Default)]
 struct FreeLists {
     /// Free pieces, by their size.
-    free: HashMap<usize, Vec<Piece>>,
+    free: HashMap<usize, Vec<Exclusive>>,
     /// The bytes of all blocks.
     total: usize,
 }
@@ -77,11 +67,11 @@ impl Pool {
             Some(piece) => piece,
             None => self.grow(&mut lists, class, len)?,
         };
-        Ok(Buf { piece, len, origin: Some((self.clone(), class)) })
+        Ok(Buf { piece, len, origin: Some(self.clone()) })
     }
 
     #[cold]
-    fn grow(&self, lists: &mut FreeLists, class: usize, len: usize) -> Result<Piece> {
+    fn grow(&self, lists: &mut FreeLists, class: usize, len: usize) -> Result<Exclusive> {
         let usual = class.saturating_mul(64).clamp(SMALLEST_BLOCK, HUGE_PAGE).max(class);
         if self.limit - lists.total < usual {
             lists.trim();
@@ -90,16 +80,11 @@ impl Pool {
         if size == 0 {
             return Err(self.exhausted(len));
         }
-        let mapping = Mapping::private(size, Pages { huge: size >= HUGE_PAGE, node: self.node })?;
-        // SAFETY: the mapping has at least `size` zeroed bytes, and the block keeps it.
-        let block: Arc<Block> =
-            Arc::new(unsafe { Registered::new(Span::new(mapping.start(), size), mapping) });
-        let others = (1..size / class)
-            .rev()
-            .map(|index| Piece { block: block.clone(), offset: index * class });
+        let mut block = Exclusive::map(size, Pages { huge: size >= HUGE_PAGE, node: self.node })?;
+        let others = (1..size / class).rev().map(|index| block.split_off(index * class));
         lists.free.entry(class).or_default().extend(others);
         lists.total += size;
-        Ok(Piece { block, offset: 0 })
+        Ok(block)
     }
 
     fn exhausted(&self, len: usize) -> Error {
@@ -117,12 +102,9 @@ impl FreeLists {
         let before = self.total;
         for (class, pieces) in &mut self.free {
             let mut idle = HashMap::<_, usize>::default();
-            pieces.iter().for_each(|piece| {
-                *idle.entry(Arc::as_ptr(&piece.block).addr()).or_default() += class
-            });
+            pieces.iter().for_each(|piece| *idle.entry(piece.whole()).or_default() += class);
             pieces.retain(|piece| {
-                let is_idle =
-                    idle[&Arc::as_ptr(&piece.block).addr()] == piece.block.registry.span().len();
+                let is_idle = idle[&piece.whole()] == piece.whole().1;
                 self.total -= if is_idle { *class } else { 0 };
                 !is_idle
             });
@@ -150,22 +132,13 @@ fn class(len: usize) -> Option<usize> {
 }
 
 impl Buf {
-    pub(crate) fn adopt(mut bytes: Vec<u8>) -> Self {
-        let len = bytes.len();
-        let start = NonNull::new(bytes.as_mut_ptr()).unwrap_or(NonNull::dangling());
-        // SAFETY: the block keeps the vector, and nothing touches that until it is dropped.
-        let block = Arc::new(unsafe { Registered::new(Span::new(start, len), bytes) });
-        Self { piece: Piece { block, offset: 0 }, len, origin: None }
+    pub(crate) fn adopt(bytes: Vec<u8>) -> Self {
+        Self { len: bytes.len(), piece: Exclusive::adopt(bytes), origin: None }
     }
 
     /// Shortens the buffer to at most `len` bytes.
     pub fn truncate(&mut self, len: usize) {
         self.len = self.len.min(len);
-    }
-
-    #[inline(always)]
-    fn bytes(&self) -> SpanMut<'_> {
-        self.piece.block.registry.span().skip(self.piece.offset).first(self.len)
     }
 }
 
@@ -174,40 +147,36 @@ impl Deref for Buf {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: no other buffer has this piece, and an operation that writes it owns or borrows the buffer.
-        unsafe { std::slice::from_raw_parts(self.bytes().start().as_ptr(), self.len) }
+        &self.piece[..self.len]
     }
 }
 
 impl DerefMut for Buf {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `deref`, and so does an operation that reads it.
-        unsafe { std::slice::from_raw_parts_mut(self.bytes().start().as_ptr(), self.len) }
+        &mut self.piece[..self.len]
     }
 }
 
 impl Read for Buf {
     #[inline(always)]
     fn span(&self) -> Span<'_> {
-        self.bytes().readable()
+        self.piece.span().first(self.len)
     }
 }
 
 impl Write for Buf {
     #[inline(always)]
     fn span_mut(&mut self) -> SpanMut<'_> {
-        self.bytes()
+        self.piece.span_mut().first(self.len)
     }
 }
 
-// SAFETY: the bytes and their registry are in a block on the heap, which the buffer keeps.
-unsafe impl Stable for Buf {}
-
 impl Drop for Buf {
     fn drop(&mut self) {
-        if let Some((pool, class)) = self.origin.take().filter(|(pool, _)| pool.creator.is_here()) {
-            lock(&pool.lists).free.entry(class).or_default().push(self.piece.clone());
+        if let Some(pool) = self.origin.take().filter(|pool| pool.creator.is_here()) {
+            let piece = std::mem::replace(&mut self.piece, Exclusive::EMPTY);
+            lock(&pool.lists).free.entry(piece.len()).or_default().push(piece);
         }
     }
 }

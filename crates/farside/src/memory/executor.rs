@@ -1,16 +1,12 @@
 //! Atomics run by an adapter on behalf of the CPU, through a queue pair that is connected to itself.
 
-#![allow(unsafe_code, reason = "has an adapter change a region's words")]
-
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use farside_verbs::raw::{Piece, Registration, SendChain, SendFlags, WorkCompletion};
-use farside_verbs::{self as verbs, CompletionQueue, QueuePair, RemoteAddress};
+use farside_verbs::{Buffer, CompletionQueue, QueuePair, RemoteAddress, Work};
 
 use super::atomic::{Operator, Update};
-use super::registry::{RegisteredPages, register};
-use super::shared::SpanMut;
+use super::owned::Pinned;
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::route::{Adapter, Route, from_verbs};
@@ -23,25 +19,15 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 pub(super) struct Executor {
     pub(super) adapter: Arc<Adapter>,
     // Fields are dropped in this order, so the adapter stops before its memory goes.
-    queue: Mutex<(QueuePair, CompletionQueue, SendChain)>,
-    target: Registration,
-    result: RegisteredPages,
+    /// With the buffer for results, unless a request has kept it.
+    queue: Mutex<(QueuePair, CompletionQueue, Option<Buffer>)>,
+    target: Pinned,
 }
 
 impl Executor {
-    /// # Safety
-    /// `bytes` must stay allocated until the executor has been dropped.
-    pub(super) unsafe fn new(
-        adapter: &Arc<Adapter>,
-        config: &Config,
-        bytes: SpanMut<'_>,
-    ) -> Result<Self> {
+    pub(super) fn new(adapter: &Arc<Adapter>, config: &Config, target: Pinned) -> Result<Self> {
         let route = Route::loopback(adapter, config)?;
-        let result = RegisteredPages::new(adapter, 8, verbs::Access::LOCAL_WRITE)?;
-        // SAFETY: the bytes outlive the registration, and are only ever reached through spans.
-        let target = unsafe {
-            register(adapter, bytes.readable(), bytes.address(), verbs::Access::REMOTE_ATOMIC)
-        }?;
+        let result = adapter.domain.buffer(8).map_err(from_verbs)?;
         let completions = adapter.device.completion_queue(2).map_err(from_verbs)?;
         let pair = adapter
             .domain
@@ -52,8 +38,8 @@ impl Executor {
             .build()
             .map_err(from_verbs)?;
         route.connect(&pair, 0, pair.number(), 0)?;
-        let queue = Mutex::new((pair, completions, SendChain::with_capacity(1)));
-        Ok(Self { adapter: adapter.clone(), queue, target, result })
+        let queue = Mutex::new((pair, completions, Some(result)));
+        Ok(Self { adapter: adapter.clone(), queue, target })
     }
 
     /// Changes the aligned word at `offset`, and returns its old value.
@@ -78,34 +64,35 @@ impl Executor {
 
     /// Adds `operand`, or with `expected` swaps it in.
     fn issue(&self, offset: usize, operand: u64, expected: Option<u64>) -> Result<u64> {
-        let (pair, completions, chain) = &mut *lock(&self.queue);
-        let start = self.target.remote_address();
+        let (pair, completions, spare) = &mut *lock(&self.queue);
+        let silent = || {
+            let text = format!(
+                "{} did not answer its own atomic within {TIMEOUT:?} (run \"farside doctor\")",
+                self.adapter.name
+            );
+            Error::new(ErrorKind::TimedOut, text)
+        };
+        // After a silence there is no buffer, so a late answer cannot pass for another request's.
+        let (result, start) = (spare.take().ok_or_else(silent)?, self.target.remote_address());
         let word = RemoteAddress { address: start.address + offset as u64, ..start };
-        let result =
-            Piece { address: self.result.span().address(), len: 8, key: self.result.local_key() };
-        chain.clear();
-        match expected {
-            Some(expected) => {
-                chain.compare_swap(0, result, word, expected, operand, SendFlags::SIGNALED)
-            }
-            None => chain.fetch_add(0, result, word, operand, SendFlags::SIGNALED),
+        let work = match expected {
+            Some(expected) => Work::compare_swap(result, word, expected, operand),
+            None => Work::fetch_add(result, word, operand),
+        };
+        if let Err(mut refused) = pair.post(work) {
+            *spare = refused.buffers.pop();
+            return Err(from_verbs(refused.error));
         }
-        // SAFETY: the result's page outlives the queue pair, and no reference covers it.
-        unsafe { pair.post_raw(chain) }.map_err(|failure| from_verbs(failure.into()))?;
-        let (mut completion, start) = ([WorkCompletion::default()], Instant::now());
-        while completions.poll_raw(&mut completion).map_err(from_verbs)? == 0 {
-            if start.elapsed() > TIMEOUT {
-                // A late answer must not pass for the next request's.
-                _ = pair.move_to_error();
-                let text = format!(
-                    "{} did not answer its own atomic within {TIMEOUT:?} (run \"farside doctor\")",
-                    self.adapter.name
-                );
-                return Err(Error::new(ErrorKind::TimedOut, text));
+        let completion = completions.wait(TIMEOUT).map_err(|error| {
+            _ = pair.move_to_error();
+            if error.kind() == farside_verbs::ErrorKind::TimedOut {
+                silent()
+            } else {
+                from_verbs(error)
             }
-            std::thread::yield_now();
-        }
-        completion[0].check().map_err(from_verbs)?;
-        Ok(self.result.span().read().unwrap_or_default())
+        })?;
+        let old = completion.check().map(|()| completion.fetched().unwrap_or_default());
+        *spare = Some(completion.into_buffer());
+        old.map_err(from_verbs)
     }
 }

@@ -1,13 +1,10 @@
 //! What a key stands for at its owner: a range, rights, and the peers that hold it.
 
-#![allow(unsafe_code, reason = "registers a region's bytes for peers")]
-
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
-use farside_verbs::raw::Registration;
 use farside_verbs::{self as verbs};
 use foldhash::HashMap;
 use slab::Slab;
@@ -15,8 +12,9 @@ use zerocopy::FromZeros;
 
 use super::atomic::Update;
 use super::backing::Memory;
-use super::registry::{Granted, SHIFT_UNIT, register};
-use super::shared::SpanMut;
+use super::owned::Pinned;
+use super::registry::{Granted, SHIFT_UNIT};
+use super::shared::{Span, SpanMut};
 use crate::error::Result;
 use crate::memory::access::Access;
 use crate::memory::key::Key;
@@ -70,7 +68,7 @@ pub(crate) struct Grant {
 struct State {
     holders: Slab<(Arc<dyn Observer>, (u64, u32))>,
     /// By the adapter's index.
-    registrations: Vec<(usize, Registration)>,
+    registrations: Vec<(usize, Pinned)>,
     /// The offset of its status word.
     mark: Option<usize>,
 }
@@ -138,13 +136,13 @@ impl Grants {
             if at_once { std::mem::take(&mut state.registrations) } else { Vec::new() };
         drop(state);
         drop(grant.busy.write());
-        grant.deregister(registrations)
+        registrations.into_iter().map(|(_, mut pinned)| pinned.release()).fold(Ok(()), Result::and)
     }
 }
 
 impl Grant {
     #[inline(always)]
-    fn span(&self) -> SpanMut<'_> {
+    fn span(&self) -> Span<'_> {
         self.memory.span().skip(self.offset).first(self.len)
     }
 
@@ -163,23 +161,34 @@ impl Grant {
     }
 
     /// The range, for finishing what had started before the grant ended. `None` if it is revocable.
-    pub(crate) fn lasting_span(&self) -> Option<SpanMut<'_>> {
+    pub(crate) fn lasting_span(&self) -> Option<Span<'_>> {
         (!self.is_revocable()).then(|| self.span())
     }
 
-    /// Lets `work` use the range, unless the grant has ended. A revocation waits for it.
+    /// Lets `work` read the range, unless the grant has ended. A revocation waits for it.
+    #[inline(always)]
+    pub(crate) fn read<R>(&self, work: impl FnOnce(Span<'_>) -> R) -> Option<R> {
+        self.while_live(|| work(self.span()))
+    }
+
+    /// As [`Self::read`], for changing it. Read-only memory has no bytes here.
     #[inline(always)]
     pub(crate) fn with<R>(&self, work: impl FnOnce(SpanMut<'_>) -> R) -> Option<R> {
+        self.while_live(|| work(self.memory.span_mut().skip(self.offset).first(self.len)))
+    }
+
+    #[inline(always)]
+    fn while_live<R>(&self, work: impl FnOnce() -> R) -> Option<R> {
         let _busy = self
             .memory
             .is_revocable
             .then(|| self.busy.read().unwrap_or_else(PoisonError::into_inner));
-        self.is_live().then(|| work(self.span()))
+        self.is_live().then(work)
     }
 
     /// The word must be aligned and in bounds.
     pub(crate) fn update(&self, offset: usize, update: Update) -> Option<Result<u64>> {
-        self.with(|_| self.memory.update(self.offset + offset, update))
+        self.while_live(|| self.memory.update(self.offset + offset, update))
     }
 
     /// The terms on which the owner's CPU serves a holder, but for the handle.
@@ -256,19 +265,17 @@ impl Grant {
             return Ok(None);
         }
         let _registering = lock(&self.registering);
-        let is_its = |(index, _): &&(usize, Registration)| *index == adapter.index;
+        let is_its = |(index, _): &&(usize, Pinned)| *index == adapter.index;
         if let Some((_, known)) = lock(&self.state).registrations.iter().find(is_its) {
-            return Ok(Some(known.remote_key()));
+            return Ok(Some(known.remote_address().key));
         }
         self.memory.prepare_registration(self.offset, self.len);
-        let (bytes, address) = (self.span().readable(), self.address() + self.shift);
-        // SAFETY: the grant keeps the memory longer than the registration, and no reference covers a region.
-        let made =
-            unsafe { register(adapter, bytes, address, access | verbs::Access::RELAXED_ORDERING) }?;
-        let (mut state, rkey) = (lock(&self.state), made.remote_key());
+        let (range, relaxed) = ((self.offset, self.len), access | verbs::Access::RELAXED_ORDERING);
+        let mut made = self.memory.pin(adapter, range, self.shift, relaxed)?;
+        let (mut state, rkey) = (lock(&self.state), made.remote_address().key);
         if !self.is_live() {
             drop(state);
-            return self.memory.registry().deregister(made).map(|()| None);
+            return made.release().map(|()| None);
         } else if self.len == self.memory.len {
             let (local_key, is_writable) = (made.local_key(), access != verbs::Access::REMOTE_READ);
             self.memory
@@ -277,19 +284,6 @@ impl Grant {
         }
         state.registrations.push((adapter.index, made));
         Ok(Some(rkey))
-    }
-
-    fn deregister(&self, registrations: Vec<(usize, Registration)>) -> Result<()> {
-        let registry = self.memory.registry();
-        registrations.into_iter().map(|(_, it)| registry.deregister(it)).fold(Ok(()), Result::and)
-    }
-}
-
-impl Drop for Grant {
-    fn drop(&mut self) {
-        let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
-        let registrations = std::mem::take(&mut state.registrations);
-        _ = self.deregister(registrations);
     }
 }
 

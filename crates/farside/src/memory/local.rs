@@ -6,9 +6,12 @@ use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::backing::Memory;
+use super::buf::Buf;
 use super::element::Element;
 use super::located::Located;
-use super::registry::{Registered, WORTH_REGISTERING};
+use super::owned::Registered;
+use super::registry::WORTH_REGISTERING;
 use super::shared::{Span, SpanMut};
 
 /// A type that is nothing but bytes, such as a number or an array of numbers.
@@ -31,6 +34,38 @@ unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 // SAFETY: its two fields of 8 bytes leave no padding, and any bits make each of them.
 unsafe impl<T: Element> Plain for Located<T> {}
 
+/// The value whose bytes are all zero.
+#[inline(always)]
+pub(super) fn zeroed<T: Plain>() -> T {
+    // SAFETY: any bytes make a plain value.
+    unsafe { std::mem::zeroed() }
+}
+
+/// The same bytes, as values of another type.
+///
+/// # Panics
+/// If they are not aligned for it.
+#[inline(always)]
+pub(super) fn cast<A: Plain, B: Plain>(values: &[A]) -> &[B] {
+    let len = len_as::<A, B>(values);
+    // SAFETY: the values lie within the same bytes and are aligned, and any bytes make plain ones.
+    unsafe { std::slice::from_raw_parts(values.as_ptr().cast(), len) }
+}
+
+/// As [`cast`].
+#[inline(always)]
+pub(super) fn cast_mut<A: Plain, B: Plain>(values: &mut [A]) -> &mut [B] {
+    let len = len_as::<A, B>(values);
+    // SAFETY: as in `cast`, and in both directions.
+    unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), len) }
+}
+
+#[inline(always)]
+fn len_as<A, B>(values: &[A]) -> usize {
+    assert!(align_of::<B>() <= align_of::<A>() || values.as_ptr().cast::<B>().is_aligned());
+    size_of_val(values).checked_div(size_of::<B>()).unwrap_or(0)
+}
+
 /// Bytes that an operation can read: every [`Movable`] buffer, and a slice or array of [`Plain`] values, or a `str`.
 pub trait Source: sealed::Read {}
 impl<S: sealed::Read + ?Sized> Source for S {}
@@ -40,7 +75,7 @@ pub trait Sink: Source + sealed::Write {}
 impl<S: sealed::Write + ?Sized> Sink for S {}
 
 /// A [`Source`] that an operation can own while it is in flight: a `Vec`, `Box`, `Arc` or static slice
-/// of [`Plain`] values, a `String` or a `&'static str`, a [`Buf`](crate::Buf), a [`Region`](crate::Region)
+/// of [`Plain`] values, a `String` or a `&'static str`, a [`Buf`], a [`Region`](crate::Region)
 /// or a range of one, or [`Foreign`] memory. The feature `bytes` adds `Bytes` and `BytesMut`.
 pub trait Movable: Source + sealed::Stable + Send + 'static {}
 impl<S: sealed::Stable + Send + 'static> Movable for S {}
@@ -77,17 +112,14 @@ use sealed::{Read, Stable, Write};
 impl<T: Plain> Read for [T] {
     #[inline(always)]
     fn span(&self) -> Span<'_> {
-        // SAFETY: plain values are initialised bytes, and the borrow lasts as long as the span.
-        unsafe { Span::new(NonNull::from(self).cast(), size_of_val(self)) }
+        Span::of(cast(self))
     }
 }
 
 impl<T: Plain> Write for [T] {
     #[inline(always)]
     fn span_mut(&mut self) -> SpanMut<'_> {
-        let len = size_of_val(self);
-        // SAFETY: any bytes make plain values, and the borrow lasts as long as the span.
-        unsafe { Span::new(NonNull::from(self).cast(), len) }
+        Span::of_mut(cast_mut(self))
     }
 }
 
@@ -161,6 +193,42 @@ unsafe impl Stable for bytes::Bytes {}
 // SAFETY: as for a vector.
 #[cfg(feature = "bytes")]
 unsafe impl Stable for bytes::BytesMut {}
+// SAFETY: the bytes and their registry are in a block on the heap, which the buffer keeps.
+unsafe impl Stable for Buf {}
+
+/// A handle to some of a region's memory. That makes it [`Movable`].
+pub(crate) trait InRegion {
+    fn memory(&self) -> &Arc<Memory>;
+
+    /// Which of the bytes are its own.
+    #[inline(always)]
+    fn part<'a, const WRITE: bool>(&self, all: Span<'a, WRITE>) -> Span<'a, WRITE> {
+        all
+    }
+}
+
+/// Such a handle that is a [`Sink`] too.
+pub(crate) trait InWritableRegion: InRegion {}
+
+#[diagnostic::do_not_recommend]
+impl<H: InRegion> Read for H {
+    #[inline(always)]
+    fn span(&self) -> Span<'_> {
+        self.part(self.memory().span())
+    }
+}
+
+#[diagnostic::do_not_recommend]
+impl<H: InWritableRegion> Write for H {
+    #[inline(always)]
+    fn span_mut(&mut self) -> SpanMut<'_> {
+        self.part(self.memory().span_mut())
+    }
+}
+
+// SAFETY: the bytes and their registry are in the memory, which the handle keeps on the heap.
+#[diagnostic::do_not_recommend]
+unsafe impl<H: InRegion> Stable for H {}
 
 /// Memory that something else allocated, such as an array of another language.
 ///
@@ -184,7 +252,7 @@ impl Foreign {
 
     pub(crate) fn bytes(&self) -> SpanMut<'_> {
         // A short one is most often made for a single operation.
-        let span = self.0.registry.span();
+        let span = self.0.span_mut();
         span.registered(span.registry().filter(|_| span.len() >= WORTH_REGISTERING))
     }
 }

@@ -1,16 +1,13 @@
 //! Registrations with adapters. One is kept only beside the memory that it covers, so none goes stale.
 
-#![allow(unsafe_code, reason = "registers memory with adapters")]
-
-use std::mem::ManuallyDrop;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use farside_verbs::raw::{Piece, Registration};
 use farside_verbs::{Access, RemoteAddress};
 
-use super::shared::{Span, SpanMut, Window};
-use super::{allocator, buf};
+use super::owned::{Pinned, View, register};
+use super::shared::{Span, SpanMut};
 use crate::error::{Result, contain_panic};
 use crate::route::{Adapter, from_verbs, locked_memory_limit};
 use crate::sys::{Mapping, lock};
@@ -28,13 +25,12 @@ pub(super) const SHIFT_UNIT: u64 = 1 << 30;
 /// The registrations of a piece of memory for local use. They give no peer any right.
 #[derive(Debug)]
 pub(crate) struct Registry {
-    bytes: SpanMut<'static>,
+    /// Only adapters use them through this.
+    bytes: Span<'static>,
     /// The logarithm of a part's length.
     part_bits: u32,
     first: OnceLock<Box<Entry>>,
     backoff: AtomicU32,
-    /// Whether an adapter could not be made to let go of the memory.
-    is_stuck: AtomicBool,
 }
 
 #[derive(Debug)]
@@ -69,19 +65,10 @@ impl Granted {
 }
 
 impl Registry {
-    /// # Safety
-    /// The bytes must stay allocated until the registry has been dropped, or for good if
-    /// [`Self::release`] says so.
-    pub(super) unsafe fn new(bytes: SpanMut<'_>) -> Self {
+    pub(super) fn new(bytes: Span<'static>) -> Self {
         let part = bytes.len().div_ceil(MOST_PARTS).max(SHORTEST_PART).next_power_of_two();
-        let (first, backoff, is_stuck) = Default::default();
-        // SAFETY: the caller's promise.
-        Self { bytes: unsafe { bytes.extend() }, part_bits: part.ilog2(), first, backoff, is_stuck }
-    }
-
-    #[inline(always)]
-    pub(super) fn span(&self) -> SpanMut<'_> {
-        self.bytes.registered(Some(self))
+        let (first, backoff) = Default::default();
+        Self { bytes, part_bits: part.ilog2(), first, backoff }
     }
 
     /// The start of `span`, as far as one registration covers it.
@@ -122,10 +109,9 @@ impl Registry {
         let (registration, busy) = &self.add_entry(adapter).parts[part];
         let _busy = lock(busy);
         if registration.get().is_none() {
-            let bytes = self.within_part(self.bytes.readable().skip(part << self.part_bits));
+            let bytes = self.within_part(self.bytes.skip(part << self.part_bits));
             let access = Access::LOCAL_WRITE | Access::WINDOW_BIND | Access::RELAXED_ORDERING;
-            // SAFETY: the bytes outlive the registry, and no peer is given the right to write them.
-            let made = unsafe { register(adapter, bytes, bytes.address(), access) };
+            let made = register(adapter, bytes, bytes.address(), access);
             _ = registration.set(made.inspect_err(|_| self.backoff.store(BACKOFF, Relaxed))?);
         }
         Ok(())
@@ -143,21 +129,16 @@ impl Registry {
         }
     }
 
-    /// Ends a registration of some of the memory.
-    pub(super) fn deregister(&self, registration: Registration) -> Result<()> {
-        deregister(registration).inspect_err(|_| self.is_stuck.store(true, Relaxed))
-    }
-
     /// Ends all registrations. False if the memory must never be used again.
     pub(super) fn release(&mut self) -> bool {
-        let mut next = self.first.take();
+        let (mut next, mut is_free) = (self.first.take(), true);
         while let Some(mut entry) = next {
             for registration in entry.parts.iter_mut().filter_map(|(part, _)| part.take()) {
-                _ = self.deregister(registration);
+                is_free &= deregister(registration).is_ok();
             }
             next = entry.next.take();
         }
-        !*self.is_stuck.get_mut()
+        is_free
     }
 
     fn offset_of(&self, span: Span<'_>) -> usize {
@@ -191,103 +172,34 @@ impl Registry {
     }
 }
 
-/// Memory with its registry. If an adapter cannot be made to let go of it, it is leaked.
-#[derive(Debug)]
-pub(super) struct Registered<S: ?Sized> {
-    pub(super) registry: Registry,
-    pub(super) storage: ManuallyDrop<S>,
-}
-
-impl<S> Registered<S> {
-    /// # Safety
-    /// The bytes must stay allocated until `storage` is dropped, wherever that is moved.
-    pub(super) unsafe fn new(bytes: SpanMut<'_>, storage: S) -> Self {
-        // SAFETY: the caller's promise, and `drop` below.
-        Self { registry: unsafe { Registry::new(bytes) }, storage: ManuallyDrop::new(storage) }
-    }
-}
-
-impl<S: ?Sized> Drop for Registered<S> {
-    fn drop(&mut self) {
-        if self.registry.release() {
-            // SAFETY: this is the field's last use.
-            unsafe { ManuallyDrop::drop(&mut self.storage) }
-        }
-    }
-}
-
-/// Zeroed bytes of the library's own, registered with one adapter. If that cannot be made to let go
-/// of them, they are leaked.
+/// Zeroed bytes of the library's own, registered with one adapter.
 #[derive(Debug)]
 pub(crate) struct RegisteredPages {
-    /// Both are there until it is dropped.
-    registration: Option<Registration>,
-    pages: Option<Window>,
-    start: RemoteAddress,
-    local_key: u32,
+    pages: Arc<Mapping>,
+    pinned: Pinned,
 }
 
 impl RegisteredPages {
     pub(crate) fn new(adapter: &Adapter, len: usize, access: Access) -> Result<Self> {
-        let pages = Window::new(Mapping::private(len, false)?);
-        let bytes = pages.span().first(len).readable();
-        // SAFETY: the pages outlive the registration, and no reference covers a window.
-        let made = unsafe { register(adapter, bytes, bytes.address(), access) }?;
-        let (start, local_key) = (made.remote_address(), made.local_key());
-        Ok(Self { registration: Some(made), pages: Some(pages), start, local_key })
+        let pages = Arc::new(Mapping::private(len, false)?);
+        let bytes = View::new(pages.clone(), |pages| SpanMut::of_mapping(pages).first(len));
+        Ok(Self { pages, pinned: Pinned::new(adapter, bytes, 0, access)? })
     }
 
     pub(crate) fn span(&self) -> SpanMut<'_> {
-        self.pages.as_ref().map_or(Span::EMPTY, Window::span)
+        Span::of_mapping(&self.pages)
     }
 
     /// The first byte, as a peer names it.
     #[inline]
     pub(crate) fn remote_address(&self) -> RemoteAddress {
-        self.start
+        self.pinned.remote_address()
     }
 
     #[inline]
     pub(crate) fn local_key(&self) -> u32 {
-        self.local_key
+        self.pinned.local_key()
     }
-
-    /// Ends the registration, but keeps the bytes mapped for good.
-    pub(crate) fn leak(mut self) {
-        std::mem::forget(self.pages.take());
-    }
-}
-
-impl Drop for RegisteredPages {
-    fn drop(&mut self) {
-        if self.registration.take().is_some_and(|made| deregister(made).is_err()) {
-            std::mem::forget(self.pages.take());
-        }
-    }
-}
-
-/// Registers `bytes` under `address`. If a limit is in the way, what is only kept for speed makes room.
-///
-/// # Safety
-/// The bytes must stay allocated while the adapter can reach them through the registration. If
-/// `access` lets it write, no reference may cover what it writes.
-pub(crate) unsafe fn register(
-    adapter: &Adapter,
-    bytes: Span<'_>,
-    address: u64,
-    access: Access,
-) -> Result<Registration> {
-    // SAFETY: the caller's promise.
-    let attempt = || unsafe {
-        adapter.domain.register_at(bytes.start().as_ptr(), bytes.len(), address, access)
-    };
-    let is_at_limit =
-        |error: &farside_verbs::Error| error.kind() == farside_verbs::ErrorKind::LimitExceeded;
-    match attempt() {
-        Err(error) if is_at_limit(&error) && buf::trim_all() | allocator::trim() => attempt(),
-        result => result,
-    }
-    .map_err(from_verbs)
 }
 
 /// Ends a registration, and warns if the adapter refuses.

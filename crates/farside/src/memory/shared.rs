@@ -1,15 +1,17 @@
-//! Bytes which a peer or a device may be writing at the same time. Only this module, `bulk`,
-//! `interleave` and `reduce` touch them.
+//! Bytes which a peer or a device may be writing at the same time. Only this module, `bulk` and
+//! `half_word` touch them.
 //!
 //! No reference ever covers such bytes. Copies go through code that the optimiser cannot see into,
 //! so a race gives torn bytes and nothing worse. Words are read and written atomically.
 
 #![allow(unsafe_code, reason = "reads and writes shared bytes")]
 
+use std::ffi::c_void;
 use std::io;
 use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use zerocopy::{FromBytes, IntoBytes};
@@ -51,8 +53,15 @@ impl<'a, const WRITE: bool> Span<'a, WRITE> {
         Self { start, len, ..Self::EMPTY }
     }
 
+    /// All of a mapping, or nothing if it lacks the right to write.
+    pub(crate) fn of_mapping(mapping: &'a Mapping) -> Self {
+        let len = if WRITE && !mapping.is_writable() { 0 } else { mapping.len() };
+        Self { start: mapping.start(), len, ..Self::EMPTY }
+    }
+
     /// # Safety
-    /// What the span promises for `'a` must hold for as long as any copy of the result is used.
+    /// What the span promises for `'a` must hold for as long as any copy of the result is used, or is
+    /// registered with an adapter.
     #[inline(always)]
     pub(crate) unsafe fn extend(self) -> Span<'static, WRITE> {
         let Self { start, len, registry, .. } = self;
@@ -129,8 +138,14 @@ impl<'a, const WRITE: bool> Span<'a, WRITE> {
     #[inline(always)]
     pub(crate) fn load(self, offset: usize) -> u64 {
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: the bytes are within the span.
-        return self.get(offset, 8).map_or(0, |word| unsafe { load(word.start.as_ptr()) });
+        return self.get(offset, 8).map_or(0, |word| {
+            let value;
+            // SAFETY: the bytes are within the span.
+            unsafe {
+                std::arch::asm!("mov {}, [{}]", lateout(reg) value, in(reg) word.start.as_ptr(), options(nostack, readonly, preserves_flags));
+            }
+            value
+        });
         #[cfg(not(target_arch = "x86_64"))]
         return self.skip(offset).read().unwrap_or(0);
     }
@@ -138,9 +153,10 @@ impl<'a, const WRITE: bool> Span<'a, WRITE> {
     #[inline]
     pub(crate) fn append_to(self, bytes: &mut Vec<u8>) {
         bytes.reserve(self.len);
-        // SAFETY: the room was just reserved, and the copy initialises it.
+        let room = NonNull::from(bytes.spare_capacity_mut()).cast();
+        // SAFETY: the room was just reserved. The copy only writes it, and so initialises it.
         unsafe {
-            copy(self.start.as_ptr(), bytes.as_mut_ptr().add(bytes.len()), self.len);
+            SpanMut::new(room, self.len).copy_from(self.readable());
             bytes.set_len(bytes.len() + self.len);
         }
     }
@@ -151,21 +167,17 @@ impl<'a, const WRITE: bool> Span<'a, WRITE> {
         bytes
     }
 
-    /// The aligned word at `offset`. Only a writable span's may be changed.
+    /// A relaxed load of the aligned word at `offset`: the one atomic that read-only pages allow.
     #[inline(always)]
-    pub(crate) fn word(self, offset: usize) -> Option<&'a AtomicU64> {
-        let word = self.get(offset, 8)?.start.cast::<AtomicU64>();
-        // SAFETY: in bounds, aligned and valid for `'a`; an atomic may change under a reference.
-        if word.is_aligned() { Some(unsafe { word.as_ref() }) } else { None }
+    pub(crate) fn load_word(self, offset: usize) -> Option<u64> {
+        self.atomic::<AtomicU64>(offset).map(|word| word.load(Relaxed))
     }
 
-    /// As [`Self::word`], for 32 bits. Where the bytes may be a 64-bit word too, only the module
-    /// `half_word` may use the result.
     #[inline(always)]
-    pub(crate) fn half_word(self, offset: usize) -> Option<&'a AtomicU32> {
-        let word = self.get(offset, 4)?.start.cast::<AtomicU32>();
-        // SAFETY: as in `word`.
-        if word.is_aligned() { Some(unsafe { word.as_ref() }) } else { None }
+    fn atomic<A: Atomic>(self, offset: usize) -> Option<&'a A> {
+        let atomic = self.get(offset, size_of::<A>())?.start.cast::<A>();
+        // SAFETY: in bounds, aligned and valid for `'a`; an atomic may change under a reference.
+        if atomic.is_aligned() { Some(unsafe { atomic.as_ref() }) } else { None }
     }
 
     pub(crate) fn io_vector(self) -> libc::iovec {
@@ -176,8 +188,7 @@ impl<'a, const WRITE: bool> Span<'a, WRITE> {
 impl<'a> Span<'a> {
     #[inline(always)]
     pub(crate) fn of(bytes: &'a [u8]) -> Self {
-        // SAFETY: the borrow lasts as long as the span.
-        unsafe { Self::new(NonNull::from(bytes).cast(), bytes.len()) }
+        Self { start: NonNull::from(bytes).cast(), len: bytes.len(), ..Self::EMPTY }
     }
 
     /// Writes `self`, then `next`, to a non-blocking socket. Returns how many bytes it took.
@@ -192,16 +203,62 @@ impl<'a> Span<'a> {
 impl<'a> SpanMut<'a> {
     #[inline(always)]
     pub(crate) fn of_mut(bytes: &'a mut [u8]) -> Self {
-        let len = bytes.len();
-        // SAFETY: the borrow lasts as long as the span.
-        unsafe { Self::new(NonNull::from(bytes).cast(), len) }
+        Self { len: bytes.len(), start: NonNull::from(bytes).cast(), ..Self::EMPTY }
+    }
+
+    /// The aligned word at `offset`.
+    #[inline(always)]
+    pub(crate) fn word(self, offset: usize) -> Option<&'a AtomicU64> {
+        self.atomic(offset)
+    }
+
+    #[inline(always)]
+    pub(crate) fn words<const N: usize>(self, offset: usize) -> Option<&'a [AtomicU64; N]> {
+        self.atomic(offset)
+    }
+
+    /// As [`Self::word`], for 32 bits. Where the bytes may be a 64-bit word too, only the module
+    /// `half_word` may use the result.
+    #[inline(always)]
+    pub(crate) fn half_word(self, offset: usize) -> Option<&'a AtomicU32> {
+        self.atomic(offset)
+    }
+
+    /// Writes the eight bytes at `offset`, aligned or not, unless the span ends before.
+    #[inline(always)]
+    pub(crate) fn store(self, offset: usize, value: u64) {
+        let Some(word) = self.get(offset, 8) else { return };
+        // SAFETY: the bytes are within the span.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::asm!("mov [{}], {}", in(reg) word.start.as_ptr(), in(reg) value, options(nostack, preserves_flags));
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        word.copy_from(Span::of(value.as_bytes()));
     }
 
     /// Copies as many bytes as both spans have. They may overlap.
     #[inline(always)]
     pub(crate) fn copy_from(self, source: Span<'_>) {
-        // SAFETY: both spans are valid for that many bytes, and this one is writable.
-        unsafe { copy(source.start.as_ptr(), self.start.as_ptr(), self.len.min(source.len)) }
+        type Move = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+        static MOVE: Move = libc::memmove;
+
+        let len = self.len.min(source.len);
+        let (to, from) =
+            (Self { len, registry: None, ..self }, Span { len, registry: None, ..source });
+        #[cfg(target_arch = "x86_64")]
+        if len == 8 {
+            return to.store(0, from.load(0));
+        } else if (8..=16).contains(&len) {
+            let (head, tail) = (from.load(0), from.load(len - 8));
+            to.store(0, head);
+            return to.store(len - 8, tail);
+        }
+        if len <= bulk::SHORT || !bulk::copy(to, from) {
+            let (to, from) = (to.start.as_ptr().cast(), from.start.as_ptr().cast());
+            // SAFETY: both spans have `len` bytes. The volatile read hides what is called from the optimiser.
+            unsafe { (&raw const MOVE).read_volatile()(to, from, len) };
+        }
     }
 
     /// Fills `self`, then `next`, from a non-blocking socket. Returns how many bytes came.
@@ -213,15 +270,20 @@ impl<'a> SpanMut<'a> {
     }
 }
 
-/// A mapping that is reached through spans alone. With `LEN`, only that many bytes are used, and
+/// A type of which any bytes are a value, and may change under a reference.
+trait Atomic {}
+impl Atomic for AtomicU32 {}
+impl Atomic for AtomicU64 {}
+impl<const N: usize> Atomic for [AtomicU64; N] {}
+
+/// A writable mapping that is reached through spans alone. With `LEN`, only that many bytes are used, and
 /// the compiler can drop the bounds checks of offsets that it knows.
 #[derive(Debug)]
 pub(crate) struct Window<const LEN: usize = 0>(Mapping);
 
 impl<const LEN: usize> Window<LEN> {
-    /// The mapping must be writable before anything is written to it.
     pub(crate) fn new(mapping: Mapping) -> Self {
-        assert!(mapping.len() >= LEN, "mappings are made or attached with this length");
+        assert!(mapping.is_writable() && mapping.len() >= LEN, "mappings are made or attached so");
         Self(mapping)
     }
 
@@ -234,10 +296,6 @@ impl<const LEN: usize> Window<LEN> {
             std::hint::assert_unchecked(self.0.start().addr().get().is_multiple_of(4096));
             Span::new(self.0.start(), len)
         }
-    }
-
-    pub(crate) fn collapse(&self, offset: usize, len: usize) {
-        self.0.collapse(offset, len);
     }
 
     pub(crate) fn discard(&self, offset: usize, len: usize) {
@@ -254,55 +312,4 @@ fn message(parts: &mut [libc::iovec; 2]) -> libc::msghdr {
 
 fn count(result: isize) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
-}
-
-/// `memmove`, hidden from the optimiser.
-///
-/// # Safety
-/// `from` must be readable and `to` writable for `len` bytes.
-#[inline(always)]
-unsafe fn copy(from: *const u8, to: *mut u8, len: usize) {
-    type Move =
-        unsafe extern "C" fn(*mut libc::c_void, *const libc::c_void, usize) -> *mut libc::c_void;
-    static MOVE: Move = libc::memmove;
-    // SAFETY: every access lies within the `len` bytes. The volatile read hides what is called.
-    unsafe {
-        #[cfg(target_arch = "x86_64")]
-        if len == 8 {
-            return store(to, load(from));
-        } else if (8..=16).contains(&len) {
-            let (head, tail) = (load(from), load(from.add(len - 8)));
-            store(to, head);
-            return store(to.add(len - 8), tail);
-        }
-        let target = Span::new(NonNull::new_unchecked(to), len);
-        let source = Span::new(NonNull::new_unchecked(from.cast_mut()), len);
-        if len <= bulk::SHORT || !bulk::copy(target, source) {
-            (&raw const MOVE).read_volatile()(to.cast(), from.cast(), len);
-        }
-    }
-}
-
-/// # Safety
-/// Eight bytes at `from` must be readable.
-#[cfg(target_arch = "x86_64")]
-#[inline(always)]
-unsafe fn load(from: *const u8) -> u64 {
-    let value;
-    // SAFETY: the caller's promise.
-    unsafe {
-        std::arch::asm!("mov {}, [{}]", lateout(reg) value, in(reg) from, options(nostack, readonly, preserves_flags));
-    }
-    value
-}
-
-/// # Safety
-/// Eight bytes at `to` must be writable.
-#[cfg(target_arch = "x86_64")]
-#[inline(always)]
-unsafe fn store(to: *mut u8, value: u64) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        std::arch::asm!("mov [{}], {}", in(reg) to, in(reg) value, options(nostack, preserves_flags))
-    }
 }

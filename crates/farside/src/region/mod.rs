@@ -1,7 +1,5 @@
 //! Memory that peers may access.
 
-#![allow(unsafe_code, reason = "promises that a region's bytes do not move")]
-
 pub(crate) mod read_only;
 
 use std::fmt;
@@ -14,12 +12,11 @@ use foldhash::HashMap;
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::access::{Access, check_word, out_of_range, resolve};
 use crate::memory::atomic::{Atomic, Word};
-use crate::memory::backing::{Exposed, Memory, Storage};
+use crate::memory::backing::{Exposed, Memory, Storage, UserMemory};
 use crate::memory::grant::Grant;
 use crate::memory::key::Key;
-use crate::memory::local::sealed::{Read, Stable, Write};
-use crate::memory::local::{Foreign, Sink, Source};
-use crate::memory::shared::{Span, SpanMut};
+use crate::memory::local::{Foreign, InRegion, InWritableRegion, Sink, Source};
+use crate::memory::shared::Span;
 use crate::protocol::transport::Transport;
 use crate::resources::Resources;
 use crate::sys::{HUGE_PAGE, Pages, lock};
@@ -48,7 +45,7 @@ struct Keys {
     whole: Arc<Grant>,
     others: Mutex<HashMap<Key, Arc<Grant>>>,
     /// Dropped after the grants, so that memory which nothing else uses is released on the spot.
-    _foreign: Option<Arc<Foreign>>,
+    _exposed: Option<Arc<UserMemory>>,
 }
 
 /// The choices that a [`Region`] is made with. It comes from [`Context::region_builder`](crate::Context::region_builder).
@@ -133,8 +130,12 @@ impl RegionBuilder {
     /// owner is dropped. Peers on the same host are served, and do not map it.
     pub fn expose(self, memory: Foreign) -> Result<Region> {
         self.resources.creator.check()?;
-        let len = memory.bytes().len();
-        self.revocable(true).finish(Storage::Foreign(Exposed(Some(Arc::new(memory)))), len)
+        self.expose_any(UserMemory::Writable(memory))
+    }
+
+    fn expose_any(self, memory: UserMemory) -> Result<Region> {
+        let len = memory.span().len();
+        self.revocable(true).finish(Storage::Exposed(Exposed(Some(Arc::new(memory)))), len)
     }
 
     fn finish(self, storage: Storage, len: usize) -> Result<Region> {
@@ -156,8 +157,8 @@ impl RegionBuilder {
         adapters.retain(|adapter| {
             devices.is_empty() || devices.iter().any(|name| adapter.name.eq_ignore_ascii_case(name))
         });
-        let _foreign =
-            if let Storage::Foreign(Exposed(exposed)) = &storage { exposed.clone() } else { None };
+        let _exposed =
+            if let Storage::Exposed(Exposed(exposed)) = &storage { exposed.clone() } else { None };
         let mut memory = Memory::new(storage, len, self.revocable, devices);
         if self.adapter_atomics {
             let adapter = adapters.iter().find(|adapter| adapter.has_atomics).ok_or_else(|| {
@@ -170,7 +171,7 @@ impl RegionBuilder {
         let whole = resources.grants.add(&memory, (0, len), access);
         Ok(Region {
             memory,
-            keys: Arc::new(Keys { resources, whole, others: Mutex::default(), _foreign }),
+            keys: Arc::new(Keys { resources, whole, others: Mutex::default(), _exposed }),
         })
     }
 }
@@ -230,14 +231,14 @@ impl Region {
     #[inline]
     pub fn read(&self, offset: usize, buffer: &mut (impl Sink + ?Sized)) -> Result<()> {
         let sink = buffer.span_mut();
-        self.part(offset, sink.len()).map(|part| sink.copy_from(part.readable()))
+        self.within(self.memory.span(), offset, sink.len()).map(|part| sink.copy_from(part))
     }
 
     /// Copies `data` in at `offset`.
     #[inline]
     pub fn write(&self, offset: usize, data: &(impl Source + ?Sized)) -> Result<()> {
         let data = data.span();
-        self.part(offset, data.len()).map(|part| part.copy_from(data))
+        self.within(self.memory.span_mut(), offset, data.len()).map(|part| part.copy_from(data))
     }
 
     /// Reads the aligned 64-bit word at `offset`. What was put before a signal to it is then visible.
@@ -262,7 +263,7 @@ impl Region {
     /// The region's first byte, valid while a clone of the region lives; `None` if the CPU cannot
     /// reach it. Whoever makes a reference from it must know that no peer writes those bytes meanwhile.
     pub fn as_ptr(&self) -> Option<NonNull<u8>> {
-        Some(self.memory.span().start())
+        Some(self.memory.span_mut().start())
     }
 
     #[inline(always)]
@@ -272,12 +273,14 @@ impl Region {
     }
 
     #[inline(always)]
-    fn part(&self, offset: usize, len: usize) -> Result<SpanMut<'_>> {
+    fn within<'a, const WRITE: bool>(
+        &self,
+        all: Span<'a, WRITE>,
+        offset: usize,
+        len: usize,
+    ) -> Result<Span<'a, WRITE>> {
         self.memory.creator.check()?;
-        self.memory
-            .span()
-            .get(offset, len)
-            .ok_or_else(|| out_of_range("region", self.len(), offset, len))
+        all.get(offset, len).ok_or_else(|| out_of_range("region", self.len(), offset, len))
     }
 }
 
@@ -305,36 +308,39 @@ impl RegionRange {
     }
 }
 
-macro_rules! local_side {
-    ($type:ty, |$this:ident| $span:expr) => {
-        impl Read for $type {
-            #[inline(always)]
-            fn span(&self) -> Span<'_> {
-                let $this = self;
-                $span.readable()
-            }
-        }
-
-        impl Write for $type {
-            #[inline(always)]
-            fn span_mut(&mut self) -> SpanMut<'_> {
-                let $this = self;
-                $span
-            }
-        }
-
-        // SAFETY: the bytes and their registry are in the memory, which the value keeps on the heap.
-        unsafe impl Stable for $type {}
-
-        impl fmt::Debug for $type {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.debug_struct(stringify!($type)).field("len", &self.len()).finish_non_exhaustive()
-            }
-        }
-    };
+impl InRegion for Region {
+    #[inline(always)]
+    fn memory(&self) -> &Arc<Memory> {
+        &self.memory
+    }
 }
-local_side!(Region, |region| region.memory.span());
-local_side!(RegionRange, |range| range.memory.span().skip(range.offset).first(range.len));
+
+impl InRegion for RegionRange {
+    #[inline(always)]
+    fn memory(&self) -> &Arc<Memory> {
+        &self.memory
+    }
+
+    #[inline(always)]
+    fn part<'a, const WRITE: bool>(&self, all: Span<'a, WRITE>) -> Span<'a, WRITE> {
+        all.skip(self.offset).first(self.len)
+    }
+}
+
+impl InWritableRegion for Region {}
+impl InWritableRegion for RegionRange {}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for RegionRange {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RegionRange").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
 
 impl fmt::Debug for RegionBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

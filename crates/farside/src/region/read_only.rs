@@ -1,21 +1,18 @@
 //! Memory that peers may read, and that the library never writes.
 
-#![allow(unsafe_code, reason = "keeps a span beside the value that owns its bytes")]
-
 use std::fmt;
 use std::fs::File;
 use std::io;
 use std::ops::RangeBounds;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use super::{Region, RegionBuilder};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::access::Access;
-use crate::memory::backing::Storage;
+use crate::memory::backing::{Memory, Storage, UserMemory};
 use crate::memory::key::Key;
-use crate::memory::local::sealed::{Read, Stable};
-use crate::memory::local::{Foreign, Movable, Sink};
-use crate::memory::shared::{Span, Window};
+use crate::memory::local::{InRegion, Movable, Sink};
 use crate::sys::Mapping;
 
 /// Memory that peers may get from. Nothing writes it, so its pages may be read-only.
@@ -37,15 +34,12 @@ pub struct ReadOnlyRegion(Region);
 impl RegionBuilder {
     /// Makes a region of bytes that are only read. The builder's rights must be no more than [`Access::READ`].
     ///
-    /// [`Foreign`] memory need not be writable here, and `&` references may cover it. So it can be a
+    /// [`Foreign`](crate::Foreign) memory need not be writable here, and `&` references may cover it. So it can be a
     /// mapping of any file. That takes `unsafe` for a reason: if anyone shortens the file, or its disk
     /// fails, a peer's get ends this process with `SIGBUS`. [`Self::expose_file`] has no such risk.
     pub fn expose_read_only(self, memory: impl Movable + Sync) -> Result<ReadOnlyRegion> {
         self.check_read_only()?;
-        let span = memory.span();
-        let (start, len) = (span.start().as_ptr(), span.len());
-        // SAFETY: an owned buffer's bytes do not move. Neither a peer nor the result can write them.
-        self.expose(unsafe { Foreign::new(start, len, memory) }).map(ReadOnlyRegion)
+        self.expose_any(UserMemory::ReadOnly(Box::new(memory))).map(ReadOnlyRegion)
     }
 
     /// As [`Self::expose_read_only`], for what a file holds.
@@ -61,7 +55,7 @@ impl RegionBuilder {
             return Err(Error::new(ErrorKind::InvalidInput, text));
         };
         if let Ok(mapping) = Mapping::attach(file, len, false) {
-            let storage = Storage::Private(Window::new(mapping));
+            let storage = Storage::Private(mapping);
             return self.revocable(true).finish(storage, len).map(ReadOnlyRegion);
         }
         let region = self.revocable(true).build(len)?;
@@ -122,15 +116,12 @@ impl ReadOnlyRegion {
     }
 }
 
-impl Read for ReadOnlyRegion {
+impl InRegion for ReadOnlyRegion {
     #[inline(always)]
-    fn span(&self) -> Span<'_> {
-        self.0.span()
+    fn memory(&self) -> &Arc<Memory> {
+        &self.0.memory
     }
 }
-
-// SAFETY: as for the region that it holds.
-unsafe impl Stable for ReadOnlyRegion {}
 
 impl fmt::Debug for ReadOnlyRegion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

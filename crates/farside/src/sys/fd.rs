@@ -5,7 +5,6 @@
 
 #![allow(unsafe_code, reason = "handles descriptors across a fork")]
 
-use std::mem::ManuallyDrop;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Once;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -61,40 +60,37 @@ impl Creator {
 
 extern "C" fn in_child() {
     FORKS.fetch_add(1, SeqCst);
-    // SAFETY: the path is a C string, and the flags need no mode.
-    let null = unsafe { libc::open(c"/dev/null".as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC) };
-    for (index, word) in OPEN.iter().take(WORDS_USED.load(SeqCst)).enumerate() {
+    let open = OPEN.iter().take(WORDS_USED.load(SeqCst)).enumerate().flat_map(|(index, word)| {
         let bits = word.swap(0, SeqCst);
-        for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
-            let fd = (index * 64 + bit) as i32;
-            // SAFETY: an `Fd` owns this number, and after a fork it neither uses nor closes it.
-            unsafe {
-                if null < 0 || libc::dup3(null, fd, libc::O_CLOEXEC) < 0 {
-                    libc::close(fd);
-                }
+        (0..64).filter(move |bit| bits >> bit & 1 == 1).map(move |bit| (index * 64 + bit) as i32)
+    });
+    // SAFETY: the path is a C string, the flags need no mode, and nobody else knows `null`. An `Fd`
+    // owns each other number, and after a fork it does not close it.
+    unsafe {
+        let null = libc::open(c"/dev/null".as_ptr(), libc::O_RDONLY | libc::O_CLOEXEC);
+        for fd in open {
+            if null < 0 || libc::dup3(null, fd, libc::O_CLOEXEC) < 0 {
+                libc::close(fd);
             }
         }
-    }
-    if null >= 0 {
-        // SAFETY: opened above, and known to nobody else.
-        unsafe { libc::close(null) };
+        if null >= 0 {
+            libc::close(null);
+        }
     }
 }
 
 /// A descriptor of the library's.
 #[derive(Debug)]
 pub(crate) struct Fd {
-    fd: ManuallyDrop<OwnedFd>,
+    /// There until it is dropped.
+    fd: Option<OwnedFd>,
     creator: Creator,
 }
 
 impl Fd {
     /// The bytes written to a TCP socket that its peer has not acknowledged.
     pub(crate) fn unacknowledged(&self) -> usize {
-        let mut count: libc::c_int = 0;
-        // SAFETY: the call writes one `int`, or nothing if it fails.
-        unsafe { libc::ioctl(self.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut count) };
-        count.try_into().unwrap_or(0)
+        super::calls::unacknowledged(self.as_fd())
     }
 
     pub(crate) fn new(fd: impl Into<OwnedFd>) -> Self {
@@ -104,28 +100,25 @@ impl Fd {
             WORDS_USED.fetch_max(number / 64 + 1, SeqCst);
             word.fetch_or(1 << (number % 64), SeqCst);
         }
-        let fd = ManuallyDrop::new(fd);
-        Self { fd, creator }
+        Self { fd: Some(fd), creator }
     }
 }
 
 impl AsFd for Fd {
     #[inline]
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
+        self.fd.as_ref().expect("only dropping takes it").as_fd()
     }
 }
 
 impl Drop for Fd {
     fn drop(&mut self) {
         if !self.creator.is_here() {
-            return;
+            return std::mem::forget(self.fd.take());
         }
-        let number = self.fd.as_raw_fd() as usize;
+        let number = self.as_fd().as_raw_fd() as usize;
         if let Some(word) = OPEN.get(number / 64) {
             word.fetch_and(!(1 << (number % 64)), SeqCst);
         }
-        // SAFETY: this is the field's last use.
-        unsafe { ManuallyDrop::drop(&mut self.fd) }
     }
 }

@@ -2,16 +2,15 @@
 
 #![allow(unsafe_code, reason = "maps memory")]
 
-use std::ffi::c_void;
 use std::io;
-use std::os::fd::AsFd;
-use std::ptr::{NonNull, null_mut};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{NonNull, without_provenance_mut};
 
 use farside_verbs::ForkSafety;
 use rustix::fs::{
     MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, ftruncate, memfd_create,
 };
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use rustix::param::page_size;
 use rustix::process::{Resource, getrlimit};
 
@@ -42,6 +41,18 @@ pub(crate) struct Mapping {
     len: usize,
     /// Whether it should have transparent huge pages.
     is_advised: bool,
+    is_writable: bool,
+}
+
+/// What a mapping asks of the kernel. Only `Remove` changes contents, and only those of shared
+/// memory, which no reference covers.
+#[derive(Clone, Copy)]
+#[repr(i32)]
+enum Advice {
+    Huge = libc::MADV_HUGEPAGE,
+    Populate = libc::MADV_POPULATE_WRITE,
+    Collapse = 25,
+    Remove = libc::MADV_REMOVE,
 }
 
 // SAFETY: a mapping belongs to no thread, and gives out only a raw pointer.
@@ -54,13 +65,8 @@ impl Mapping {
     pub(crate) fn private(len: usize, pages: impl Into<Pages>) -> Result<Self> {
         let pages = pages.into();
         let len = whole_pages(len, pages.huge)?;
-        let map = |flags| {
-            let protection = ProtFlags::READ | ProtFlags::WRITE;
-            // SAFETY: the address is only a hint, so nothing is replaced.
-            Self::map_aligned(len, |hint| unsafe {
-                mmap_anonymous(hint, len, protection, MapFlags::PRIVATE | flags)
-            })
-        };
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        let map = |flags| Self::map_aligned(len, protection, MapFlags::PRIVATE | flags, None);
         if pages.huge
             && let Ok(mapping) = map(MapFlags::HUGETLB | MapFlags::HUGE_2MB)
             && mapping.proves_huge_pages(pages.node)
@@ -117,41 +123,60 @@ impl Mapping {
     fn map_file(fd: impl AsFd, len: usize, writable: bool) -> Result<Self> {
         let mut protection = ProtFlags::READ;
         protection.set(ProtFlags::WRITE, writable);
-        // SAFETY: the address is only a hint, so nothing is replaced.
-        Self::map_aligned(len, |hint| unsafe {
-            mmap(hint, len, protection, MapFlags::SHARED, &fd, 0)
-        })
+        Self::map_aligned(len, protection, MapFlags::SHARED, Some(fd.as_fd()))
     }
 
-    /// Calls `map` with the address to suggest. A whole number of huge pages goes on a boundary of
-    /// theirs, which not every kernel sees to by itself.
+    /// A whole number of huge pages goes on a boundary of theirs, which not every kernel sees to by itself.
     fn map_aligned(
         len: usize,
-        map: impl FnOnce(*mut c_void) -> rustix::io::Result<*mut c_void>,
+        protection: ProtFlags,
+        flags: MapFlags,
+        fd: Option<BorrowedFd<'_>>,
     ) -> Result<Self> {
         let find_gap = || {
             let (room, none) = (len.checked_add(HUGE_PAGE)?, ProtFlags::empty());
-            // SAFETY: the kernel chooses the address, so nothing is replaced.
-            let gap = unsafe { mmap_anonymous(null_mut(), room, none, MapFlags::PRIVATE) };
-            let start = Self::adopt(gap, room).ok()?.start.as_ptr();
-            Some(start.map_addr(|address| address.next_multiple_of(HUGE_PAGE)).cast())
+            let gap = Self::map(0, room, none, MapFlags::PRIVATE, None).ok()?;
+            Some(gap.start.addr().get().next_multiple_of(HUGE_PAGE))
         };
         let hint = len.is_multiple_of(HUGE_PAGE).then(find_gap).flatten();
-        Self::adopt(map(hint.unwrap_or(null_mut())), len)
+        Self::map(hint.unwrap_or(0), len, protection, flags, fd)
     }
 
-    fn adopt(start: rustix::io::Result<*mut c_void>, len: usize) -> Result<Self> {
+    fn map(
+        hint: usize,
+        len: usize,
+        protection: ProtFlags,
+        flags: MapFlags,
+        fd: Option<BorrowedFd<'_>>,
+    ) -> Result<Self> {
+        let (hint, flags) = (without_provenance_mut(hint), flags - MapFlags::FIXED);
+        // SAFETY: the address is only a hint, so nothing is replaced.
+        let start = unsafe {
+            match fd {
+                Some(fd) => mmap(hint, len, protection, flags, fd, 0),
+                None => mmap_anonymous(hint, len, protection, flags),
+            }
+        };
         let start =
             start.and_then(|start| NonNull::new(start.cast()).ok_or(rustix::io::Errno::NOMEM));
         let start = start.map_err(|cause| Error::system(format_args!("map {len} bytes"), cause))?;
-        Ok(Self { start, len, is_advised: false })
+        let is_writable = protection.contains(ProtFlags::WRITE);
+        Ok(Self { start, len, is_advised: false, is_writable })
+    }
+
+    /// False if the kernel refuses, or the range is not within the mapping.
+    fn advise(&self, offset: usize, len: usize, advice: Advice) -> bool {
+        if offset.checked_add(len).is_none_or(|end| end > self.len) {
+            return false;
+        }
+        // SAFETY: the range lies in this mapping, and no advice changes bytes under a reference.
+        unsafe { libc::madvise(self.start.add(offset).as_ptr().cast(), len, advice as i32) == 0 }
     }
 
     fn with(mut self, pages: Pages) -> Result<Self> {
         self.is_advised = pages.huge;
         if pages.huge {
-            // SAFETY: the range is this mapping, and the advice changes no contents.
-            _ = unsafe { madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxHugepage) };
+            self.advise(0, self.len, Advice::Huge);
         }
         pages.node.map_or(Ok(()), |node| self.prefer(node)).map(|()| self)
     }
@@ -161,8 +186,7 @@ impl Mapping {
     fn proves_huge_pages(&self, node: Option<u32>) -> bool {
         !farside_verbs::fork_safety().is_ok_and(ForkSafety::refuses_huge_pages)
             && node.is_none_or(|node| self.prefer(node).is_ok())
-            // SAFETY: the range is this mapping, and the advice changes no contents.
-            && unsafe { madvise(self.start.as_ptr().cast(), self.len, Advice::LinuxPopulateWrite) }.is_ok()
+            && self.advise(0, self.len, Advice::Populate)
     }
 
     /// Has pages come from this NUMA node while it has any, whoever touches them.
@@ -213,19 +237,18 @@ impl Mapping {
         self.len
     }
 
+    pub(crate) fn is_writable(&self) -> bool {
+        self.is_writable
+    }
+
     /// Makes huge pages of a range of shared memory that wants them, which takes up its memory now.
     /// Most hosts give shared memory none at a touch, but Linux 6.1 and later give them on request.
     pub(crate) fn collapse(&self, offset: usize, len: usize) {
-        const MADV_COLLAPSE: i32 = 25;
         let (first, end) = (offset.div_ceil(HUGE_PAGE), (offset + len).min(self.len) / HUGE_PAGE);
         for page in (first..end).filter(|_| self.is_advised) {
-            // SAFETY: the page lies in this mapping, and neither advice changes its contents.
-            let is_made = unsafe {
-                let start = self.start.as_ptr().add(page * HUGE_PAGE).cast();
-                // The kernel passes over a range that is all hole.
-                madvise(start, page_size(), Advice::LinuxPopulateWrite).is_ok()
-                    && libc::madvise(start, HUGE_PAGE, MADV_COLLAPSE) == 0
-            };
+            // The kernel passes over a range that is all hole.
+            let is_made = self.advise(page * HUGE_PAGE, page_size(), Advice::Populate)
+                && self.advise(page * HUGE_PAGE, HUGE_PAGE, Advice::Collapse);
             if !is_made {
                 return;
             }
@@ -237,11 +260,7 @@ impl Mapping {
         let first = offset.next_multiple_of(page_size());
         let end = (offset + len).min(self.len) / page_size() * page_size();
         if first < end {
-            // SAFETY: the range lies in this mapping. The kernel refuses this advice for private
-            // memory, and no reference covers shared memory.
-            _ = unsafe {
-                madvise(self.start.as_ptr().add(first).cast(), end - first, Advice::LinuxRemove)
-            };
+            self.advise(first, end - first, Advice::Remove);
         }
     }
 }

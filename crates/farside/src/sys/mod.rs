@@ -1,11 +1,11 @@
 //! The operating system, as far as the library needs more of it than `std` and `rustix` give.
 
 pub(crate) mod biased_lock;
+pub(crate) mod calls;
 pub(crate) mod deadline;
 mod events;
 mod fd;
 pub(crate) mod future;
-pub(crate) mod inherited;
 mod mapping;
 pub(crate) mod pool;
 pub(crate) mod tasks;

@@ -20,7 +20,7 @@ impl SharedMemory {
     pub fn create(context: &Context, len: usize) -> Result<(Self, Region)> {
         // Huge pages would make every slot resident, and most teams use few.
         let region = context.region_builder(Access::READ_WRITE).huge_pages(false).build(len)?;
-        let view = View::new(Arc::new(region.clone()), |region| region.memory.span());
+        let view = View::new(Arc::new(region.clone()), |region| region.memory.span_mut());
         Ok((Self(view.shaped().expect("a mapping starts a page")), region))
     }
 

@@ -382,14 +382,10 @@ impl Peer {
         let header =
             header.flagged(if is_provisional(grant, transfer) { flag::PROVISIONAL } else { 0 });
         let lasting = grant.lasting_span().filter(|_| sent.is_some());
-        let mut send = |span: SpanMut<'_>| {
-            self.send_counted(
-                header,
-                span.readable().skip(start + transfer.offset).first(len),
-                sent,
-            )
+        let mut send = |span: Span<'_>| {
+            self.send_counted(header, span.skip(start + transfer.offset).first(len), sent)
         };
-        match lasting.map(&mut send).or_else(|| grant.with(send)) {
+        match lasting.map(&mut send).or_else(|| grant.read(send)) {
             Some(is_done) => is_done,
             // The grant has ended. A frame that has begun must be finished, and its bytes will not count.
             None if sent.is_none() => Ok(false),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::address::{self, Address};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::inherited;
+use crate::sys::calls::{inherited_socket, socket_maker};
 
 /// What a launcher says about this process.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -233,8 +233,8 @@ fn ancestors() -> impl Iterator<Item = String> {
 fn hydra_job(get: Variables) -> Option<String> {
     static JOB: OnceLock<Option<String>> = OnceLock::new();
     let find = || {
-        let mut socket = inherited::socket(get("PMI_FD")?.parse().ok()?)?;
-        if let Some(proxy) = inherited::maker(&socket) {
+        let mut socket = inherited_socket(get("PMI_FD")?.parse().ok()?)?;
+        if let Some(proxy) = socket_maker(&socket) {
             let namespace =
                 std::fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino());
             return Some(format!("{namespace} {proxy}"));

@@ -64,7 +64,8 @@ struct Flight {
     registration: Option<Registration>,
     /// Where a short read lands.
     buffer: Option<Buffer>,
-    _tracked: Option<Tracked>,
+    /// Stands in for the registry of `local`, if that lies in a tracked allocation.
+    tracked: Option<Tracked>,
 }
 
 #[derive(Clone, Copy)]

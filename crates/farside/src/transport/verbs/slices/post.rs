@@ -8,6 +8,7 @@ use super::super::lanes::Lanes;
 use super::super::pair::Pair;
 use super::start::parts;
 use super::{Flight, Kind, Slices, Stage};
+use crate::memory::allocator::Tracked;
 use crate::protocol::frame::SliceKey;
 use crate::transport::io::Io;
 use crate::transport::slice::{SliceEvent, Unflushed};
@@ -22,7 +23,8 @@ impl Slices {
         id: u32,
     ) -> bool {
         let Some(flight) = self.flights[id as usize].as_mut() else { return true };
-        let (lane, local) = (flight.lane, flight.local);
+        let tracked = flight.tracked.clone();
+        let (lane, local) = (flight.lane, Tracked::cover(&tracked, flight.local));
         let (probe, is_control) = (lanes.probe(lane), lane == control.open);
         let Some(pair) = lanes.pairs[lane].as_mut() else { return true };
         let device = &mut io.fabric.devices[pair.device];

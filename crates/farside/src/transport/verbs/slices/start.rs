@@ -1,7 +1,5 @@
 //! Giving a slice its lane, and its memory a registration.
 
-#![allow(unsafe_code, reason = "registers an operation's buffer while it lasts")]
-
 use std::sync::Arc;
 
 use farside_verbs::raw::Registration;
@@ -13,7 +11,8 @@ use super::super::lanes::Lanes;
 use super::{Flight, Kind, Slices, Stage};
 use crate::error::Result;
 use crate::memory::allocator::Tracked;
-use crate::memory::registry::{Registry, WORTH_REGISTERING, register};
+use crate::memory::owned::register;
+use crate::memory::registry::{Registry, WORTH_REGISTERING};
 use crate::memory::shared::Span;
 use crate::protocol::frame::HEADER;
 use crate::protocol::striping::{Striping, members};
@@ -73,10 +72,8 @@ impl Slices {
         }
         // A short transfer on its own is better copied than waited for.
         let is_long = total.max(slice.backlog) > LONGEST_STAGED && slice.local.registry().is_none();
-        let _tracked = is_long.then(|| Tracked::find(slice.local)).flatten();
-        // SAFETY: the flight keeps both, and nothing else is given this span.
-        let mut local =
-            _tracked.as_ref().map_or(slice.local, |it| unsafe { it.cover(slice.local).extend() });
+        let mut tracked = is_long.then(|| Tracked::find(slice.local)).flatten();
+        let mut local = Tracked::cover(&tracked, slice.local);
         let is_staged = local.registry().is_none() && total < WORTH_REGISTERING;
         if let Action::Write(place) = action
             && (is_staged || control.pair(lanes).is_some_and(|pair| total <= pair.inline))
@@ -124,8 +121,11 @@ impl Slices {
             }
             (Memory::Staged, Action::Expose { .. } | Action::Fetch(..)) => return Taken::Unable,
             (Memory::Staged, _) => local = local.first(LONGEST_STAGED),
-            (Memory::ToRegister, _) => local = local.registered(None),
             _ => {}
+        }
+        let mut local = slice.local.first(local.len());
+        if memory == Memory::ToRegister {
+            (local, tracked) = (local.registered(None), None);
         }
         let kind = match action {
             Action::Write(place) => Kind::Write(pair.address_of(place)),
@@ -147,12 +147,11 @@ impl Slices {
             return Taken::Busy;
         }
         let stage = if matches!(memory, Memory::ToKeep | Memory::ToRegister) {
-            let (adapter, shift) = (route.adapter.clone(), self.shift);
+            let (adapter, tracked, shift) = (route.adapter.clone(), tracked.clone(), self.shift);
             self.with_jobs.push(id);
-            Stage::Registering(
-                io.registrar
-                    .start(link.waker.clone(), move || register_for(&adapter, kind, local, shift)),
-            )
+            Stage::Registering(io.registrar.start(link.waker.clone(), move || {
+                register_for(&adapter, kind, local, &tracked, shift)
+            }))
         } else {
             self.queues[lane].ready.push_back(id);
             Stage::Ready
@@ -174,7 +173,7 @@ impl Slices {
             window,
             registration,
             buffer,
-            _tracked,
+            tracked,
         });
         self.post_ready(io, lanes, control, lane);
         Taken::Started(local.len())
@@ -236,9 +235,10 @@ fn register_for(
     adapter: &Arc<Adapter>,
     kind: Kind,
     local: Span<'static>,
+    tracked: &Option<Tracked>,
     shift: u64,
 ) -> Result<Option<Registration>> {
-    if let Some(registry) = local.registry() {
+    if let Some(registry) = Tracked::cover(tracked, local).registry() {
         return parts(registry, local)
             .try_for_each(|part| registry.register_part(adapter, part))
             .map(|()| None);
@@ -248,8 +248,5 @@ fn register_for(
         Kind::Expose => (Access::REMOTE_READ, shift),
         _ => (Access::empty(), 0),
     };
-    // SAFETY: the slice's operation keeps the bytes until its job and its registration have ended, and
-    // they are written only if they are that operation's sink.
-    unsafe { register(adapter, local, local.address() + shift, access | Access::RELAXED_ORDERING) }
-        .map(Some)
+    register(adapter, local, local.address() + shift, access | Access::RELAXED_ORDERING).map(Some)
 }
