@@ -1,4 +1,4 @@
-/* Passes checked messages of many sizes round a ring, and sums over it.
+/* Passes checked messages of many sizes round a ring, makes a graph of it, and sums over it.
  * With "die", the last rank then kills itself while the others wait for it. With "die-unheard", they sleep. */
 #include <mpi.h>
 #include <signal.h>
@@ -17,6 +17,16 @@ int main(int argc, char **argv) {
         MPI_Sendrecv(out, count, MPI_INT, next, 0, in, count, MPI_INT, previous, 0, MPI_COMM_WORLD,
                      MPI_STATUS_IGNORE);
         for (int i = 0; i < count; i++) wrong += in[i] != i * size + previous + count;
+    }
+    /* MPICH builds this with probes, and relies on its own message being found first. */
+    for (int round = 0; round < 10; round++) {
+        int sources, destinations, is_weighted, one[] = {1, 1, 1, 1};
+        MPI_Comm graph;
+        MPI_Dist_graph_create(MPI_COMM_WORLD, 1, &rank, (int[]){4}, (int[]){previous, rank, next, next}, one,
+                              MPI_INFO_NULL, 0, &graph);
+        MPI_Dist_graph_neighbors_count(graph, &sources, &destinations, &is_weighted);
+        wrong += sources != 4 || destinations != 4;
+        MPI_Comm_free(&graph);
     }
     MPI_Allreduce(MPI_IN_PLACE, &wrong, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
     if (argc > 1) {

@@ -208,6 +208,7 @@ impl Endpoint {
 
 impl State {
     fn step(&mut self) -> bool {
+        self.tagged.has_just_sent = false;
         let event = self.events.try_next().ok().flatten();
         // A short untagged message must not complete after a tagged one that was sent later.
         let is_busy = self.take_arrivals() | event.is_some();

@@ -58,6 +58,7 @@ impl State {
             self.end(report, Err(error));
             return Ok(());
         }
+        self.tagged.has_just_sent = true;
         let link = &self.peers.route(send.address).to;
         let asks = send.flags & (FI_TRANSMIT_COMPLETE | FI_DELIVERY_COMPLETE) != 0;
         let confirmer = (asks && self.confirms_sends).then(|| link.clone());

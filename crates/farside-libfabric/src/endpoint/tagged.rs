@@ -22,6 +22,12 @@ pub struct Tagged {
     posted: Slab<Posted>,
     /// By the context of the peek that claimed them.
     claimed: HashMap<usize, Message<Shared>>,
+    /// Whether the program has sent since it last polled. A peek at any source then finds nothing yet.
+    ///
+    /// MPICH keeps a rank's messages to itself in a queue of its own, which it reads only when it polls.
+    /// If a probe found another rank's message first, the receive after it would take the wrong one,
+    /// and `MPI_Dist_graph_create` would build a wrong graph.
+    pub(super) has_just_sent: bool,
 }
 
 struct Posted {
@@ -106,7 +112,9 @@ impl State {
 
     fn peek(&mut self, address: u64, tag: Tag, flags: u64, report: Report) -> Result {
         let found = self.source(address)?.map(|link| link.cloned()).and_then(|link| {
-            if flags & (FI_CLAIM | FI_DISCARD) == 0 {
+            if link.is_none() && self.tagged.has_just_sent {
+                return Ok(None);
+            } else if flags & (FI_CLAIM | FI_DISCARD) == 0 {
                 return link.map_or_else(|| self.worker.probe(tag), |link| link.probe(tag));
             }
             let message =
