@@ -1,6 +1,7 @@
 //! The `farside` program. Each command has a module, with its `Args` and its `run`.
 
 mod bench;
+mod check;
 mod config;
 mod devices;
 mod doctor;
@@ -45,6 +46,11 @@ enum Command {
     Doctor(doctor::Args),
     /// Connect to a listener, move checked data, and explain the choice of transport
     Ping(ping::Args),
+    /// Check a pair of hosts and their adapters, and write a report
+    ///
+    /// Run it with --listen on one host, and with that host's address on the other. It runs doctor on
+    /// both, moves checked data over TCP and over every rail, and measures speed beside perftest.
+    Check(check::Args),
     /// Show every setting, its value and where the value came from
     Config(config::Args),
     /// Start the ranks of a job on this machine
@@ -77,6 +83,7 @@ fn main() -> ExitCode {
         Command::Devices(args) => devices::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Ping(args) => ping::run(&args),
+        Command::Check(args) => check::run(&args),
         Command::Config(args) => config::run(&args),
         Command::Run(args) => run::run(&args),
         Command::Mpi(args) => mpi::run(&args),

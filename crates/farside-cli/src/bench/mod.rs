@@ -21,9 +21,11 @@ use farside::{Buf, Context, ErrorKind, Team, Transport};
 use crate::failure::{Failure, Result, note};
 use crate::launch::Job;
 use buffer::Heap;
+pub use options::seconds;
 use options::{Memory, Options, Test};
 use pair::Pair;
 use report::Report;
+pub use report::{number, size_name};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -220,7 +220,7 @@ fn size(text: &str) -> Result<usize, String> {
 }
 
 /// A plain number, or a duration with its unit.
-fn seconds(text: &str) -> Result<f64, String> {
+pub fn seconds(text: &str) -> Result<f64, String> {
     let seconds = text
         .trim()
         .parse()

@@ -145,7 +145,7 @@ fn columns([test, transport, ranks, size, mean, unit, p50, p99, p999]: [String; 
 }
 
 /// At least three significant digits.
-fn number(value: f64) -> String {
+pub fn number(value: f64) -> String {
     let decimals = (2.0 - value.log10().floor()).clamp(0.0, 4.0) as usize;
     format!("{value:.decimals$}")
 }

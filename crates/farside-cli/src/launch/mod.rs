@@ -20,6 +20,7 @@ use std::time::Duration;
 use rustix::process::Pid;
 
 use crate::failure::{Failure, Result};
+pub use children::tie;
 use signals::Signals;
 
 /// A program to run as several ranks.

@@ -1,6 +1,7 @@
 //! The `farside` program, run as a user runs it.
 
 mod bench;
+mod check;
 mod config;
 mod devices;
 mod doctor;

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use serde_json::Value;
 
 use crate::bench::{COLLECTIVES, PAIR_TESTS, assert_rows};
+use crate::check::ReportFile;
 use crate::program::{Outcome, assert_has, farside, listen, shell};
 
 type Settings<'a> = &'a [(&'a str, &'a str)];
@@ -248,6 +249,26 @@ mod two_cables {
                 on_client(|| assert_eq!(rails(), ["rxe0", "rxe1"]));
             }
         });
+    }
+
+    #[test]
+    #[ignore = "needs the lab, with two hosts and two cables"]
+    fn check_tries_each_rail_beside_perftest_and_then_both() {
+        let listener = (host() == 2).then(|| listen(&mut farside(&["check", "--listen", "[::]"])));
+        meet();
+        if let Some((mut listener, _)) = listener {
+            listener.finish().expect(0, &[]);
+            return;
+        }
+        let (report, mut client) = (ReportFile::new("lab"), farside(&[]));
+        let status = report.client(&mut client, "203.0.113.2").arg("--timeout=200").status();
+        let printed = report.text();
+        assert!(status.unwrap().success(), "{printed}");
+        let rails = ["rail rxe0:1 to rxe0:1", "rail rxe1:1 to rxe1:1", "2 rails together"];
+        for rail in rails {
+            assert_has(&printed, &[&format!("ok    {rail} (software): every byte")]);
+        }
+        assert_eq!(printed.matches(", ratio ").count(), 10, "{printed}");
     }
 
     #[test]
