@@ -28,8 +28,9 @@ pub(super) const DIRECT: usize = 16 * KIB;
 pub(super) const PREFETCH: usize = 4 * KIB;
 /// Copies of at least this length are made side by side.
 pub(super) const SHORTEST_INTERLEAVED: usize = 8 * KIB;
-/// Results bypass the caches when the ranks of a host write more than this between them.
-pub(super) const STREAMING: usize = 8 * MIB;
+/// Results bypass the caches when the ranks of a host write more than this between them. A program
+/// that reads less finds it in the last-level cache.
+pub(super) const STREAMING: usize = 32 * MIB;
 /// A streamed reduction passes through a buffer of this size.
 pub(super) const STREAMING_TILE: usize = 2 * KIB;
 
@@ -55,20 +56,30 @@ pub(super) const MOST_STAGED: usize = 4 * MIB;
 /// The most blocks that it sorts in an alltoall, where each is a step.
 pub(super) const MOST_REGROUPED: usize = 16 * 1024;
 
-// Messages.
+// Messages. `simulator/predictions.rs` checks these against a model of the network.
 
 /// Up to here a reduction takes the fewest steps; beyond, it moves the fewest bytes.
-pub(super) const SMALL_REDUCTION: usize = 8 * KIB;
+pub(super) const SMALL_REDUCTION: usize = 16 * KIB;
 /// From this share for each rank, a ring beats halving unless the ranks are a power of two.
-pub(super) const RING_SHARE: usize = LONG_PIECE;
-/// Up to here a broadcast or a rooted reduction uses a tree, and a scan doubling.
+pub(super) const RING_SHARE: usize = 32 * KIB;
+/// Up to here a broadcast or a rooted reduction uses one tree, and beyond it a pipeline.
 pub(super) const SMALL_TREE: usize = 64 * KIB;
-/// Up to this total, gather, scatter and allgather take log N steps.
-pub(super) const SMALL_GATHER: usize = 64 * KIB;
+/// Among so few, a root's message for each rank costs no more than the log N steps of a tree.
+pub(super) const FEW_RANKS: usize = 48;
+/// Up to this mean block, gather and scatter among more ranks take log N steps.
+pub(super) const SMALL_GATHER: usize = KIB;
+/// The same for a reduce-scatter, whose ring pays a latency for each block.
+pub(super) const SMALL_SHARE: usize = 8 * KIB;
+/// The same for an allgather.
+pub(super) const SMALL_ALLGATHER: usize = 32 * KIB;
+/// The most bytes that such an allgather collects in scratch.
+pub(super) const MOST_ROTATED: usize = 16 * MIB;
 /// Up to this block, alltoall takes log N steps.
 pub(super) const SMALL_ALLTOALL: usize = 256;
 /// Data to be reduced travels in pieces of at least this size, and is reduced while still in cache.
 const PIECE: usize = 256 * KIB;
+/// The shortest piece of a pipeline.
+const PIPELINED_PIECE: usize = 32 * KIB;
 /// The pieces of a long call, which an adapter moves between the ranks' own buffers.
 const LONG_PIECE: usize = MIB;
 /// How many pieces are under way while one is reduced.
@@ -79,6 +90,11 @@ pub(super) const IN_FLIGHT: usize = 32;
 /// The shortest piece of a reduction of `len` bytes.
 pub(super) fn piece_for(len: usize) -> usize {
     (len / 16).clamp(PIECE, LONG_PIECE) / (4 * KIB) * (4 * KIB)
+}
+
+/// The pieces in which `len` bytes flow through trees of `ranks`. A deeper tree needs more to stay busy.
+pub(super) fn pipelined_piece(len: usize, ranks: usize) -> usize {
+    (len / (8 * ranks.ilog2().max(1) as usize)).clamp(PIPELINED_PIECE, LONG_PIECE)
 }
 
 // Schedules kept for reuse.
@@ -100,6 +116,8 @@ pub(super) const HOOKED_SLEEP: Duration = Duration::from_micros(100);
 pub(super) const FIRST_SLEEP: Duration = Duration::from_micros(200);
 /// How soon the service thread takes over a call that nobody is waiting for.
 pub(super) const TAKEOVER: Duration = Duration::from_micros(500);
+/// The same, after many calls in a row that were waited for at once.
+pub(super) const SLOWEST_TAKEOVER: Duration = Duration::from_millis(2);
 /// Its longest turn with one team.
 pub(super) const TURN: Duration = Duration::from_millis(1);
 /// How long it polls for a step before it turns to other work.
@@ -116,10 +134,10 @@ pub(super) const LISTS: usize = 8;
 pub(crate) const LISTED: usize = 1025;
 
 /// Goes up when an algorithm changes what it posts or sends.
-const REVISION: usize = 2;
+const REVISION: usize = 3;
 
 /// What two builds must share for their schedules to fit together.
-pub(crate) const FINGERPRINT: [usize; 18] = [
+pub(crate) const FINGERPRINT: [usize; 23] = [
     REVISION,
     MOST_MEMBERS,
     HEADS as usize,
@@ -133,9 +151,14 @@ pub(crate) const FINGERPRINT: [usize; 18] = [
     SMALL_REDUCTION,
     RING_SHARE,
     SMALL_TREE,
+    FEW_RANKS,
     SMALL_GATHER,
+    SMALL_SHARE,
+    SMALL_ALLGATHER,
+    MOST_ROTATED,
     SMALL_ALLTOALL,
     PIECE,
+    PIPELINED_PIECE,
     LONG_PIECE,
     PIECES_AHEAD,
 ];

@@ -69,6 +69,7 @@ pub(crate) enum Algorithm {
     Ring,
     Bruck,
     Direct,
+    Pipeline,
 }
 
 impl Algorithm {
@@ -80,6 +81,7 @@ impl Algorithm {
             Self::Ring => "ring",
             Self::Bruck => "bruck",
             Self::Direct => "direct",
+            Self::Pipeline => "pipeline",
         }
     }
 
@@ -88,8 +90,9 @@ impl Algorithm {
         match kind {
             Kind::Barrier => &[Doubling, Tree],
             Kind::Allreduce => &[Doubling, Halving, Ring, Tree],
-            Kind::Broadcast | Kind::Reduce => &[Tree, Ring],
-            Kind::ReduceScatter | Kind::Scan | Kind::ExclusiveScan => &[Doubling, Ring],
+            Kind::Broadcast | Kind::Reduce => &[Tree, Ring, Pipeline],
+            Kind::ReduceScatter => &[Doubling, Halving, Ring],
+            Kind::Scan | Kind::ExclusiveScan => &[Doubling, Ring],
             Kind::Gather | Kind::Scatter => &[Tree, Direct],
             Kind::Allgather => &[Bruck, Ring],
             Kind::Alltoall => &[Bruck, Direct],

@@ -60,8 +60,8 @@ pub(super) const RESERVED_QPN: Kind<ReservedQpn> = Kind {
 pub(super) const ALGORITHMS: Kind<Forced> = Kind {
     forms: "auto, or pairs separated by commas, as in allreduce=ring,broadcast=tree. barrier: \
             doubling, tree; allreduce: doubling, halving, ring, tree; broadcast and reduce: tree, \
-            ring; reduce_scatter, scan and exclusive_scan: doubling, ring; gather and scatter: tree, direct; allgather: \
-            bruck, ring; alltoall: bruck, direct",
+            ring, pipeline; reduce_scatter: doubling, halving, ring; scan and exclusive_scan: \
+            doubling, ring; gather and scatter: tree, direct; allgather: bruck, ring; alltoall: bruck, direct",
     parse: |text| text.parse().ok(),
     show: Forced::to_string,
 };

@@ -25,7 +25,7 @@ fn every_algorithm_can_be_forced() {
         "barrier=tree,allreduce=tree,broadcast=tree,reduce=tree,gather=tree,scatter=tree,allgather=bruck,alltoall=bruck",
         "allreduce=ring,broadcast=ring,reduce=ring,reduce_scatter=ring,gather=direct,scatter=direct,allgather=ring,scan=ring,exclusive_scan=ring",
         "barrier=doubling,allreduce=doubling,reduce_scatter=doubling,alltoall=direct",
-        "allreduce=halving,scan=doubling,exclusive_scan=doubling",
+        "allreduce=halving,broadcast=pipeline,reduce=pipeline,reduce_scatter=halving,scan=doubling,exclusive_scan=doubling",
     ] {
         job.on(Layout::Shm).env("FARSIDE_ALGORITHMS", algorithms).run(5);
     }
@@ -41,7 +41,7 @@ fn ranks_on_a_network_and_in_shared_memory_form_one_team() {
 #[test]
 fn results_larger_than_the_caches_are_whole_at_any_alignment() {
     let job = team_job(|team| {
-        let (count, me) = (2_200_003, team.rank() as u32);
+        let (count, me) = (4_300_003, team.rank() as u32);
         let input: Vec<_> = (0..=count).map(|at| at ^ me).collect();
         let mut output = vec![0; input.len() + 2];
         team.allreduce_into(&input[1..], &mut output[3..], Op::Sum).unwrap();

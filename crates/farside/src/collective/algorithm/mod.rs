@@ -6,6 +6,7 @@ mod gather;
 mod interleave;
 mod leaders;
 mod packed;
+mod pipeline;
 mod reduce;
 mod scan;
 mod slots;
@@ -102,19 +103,21 @@ fn by_messages(
         (Kind::Barrier | Kind::Allreduce, Ring) => reduce::ring_to_all(b, input, output),
         (Kind::Barrier | Kind::Allreduce, _) => reduce::doubling(b, input, output),
         (Kind::Reduce, Ring) => b.rooted(root, |b| reduce::ring_to_root(b, input, output)),
+        (Kind::Reduce, Pipeline) => b.rooted(root, |b| pipeline::reduce(b, input, output)),
         (Kind::Reduce, _) => b.rooted(root, |b| reduce::tree(b, input, output)),
         (Kind::ReduceScatter, Ring) => reduce::ring_scatter(b, input, output, &blocks),
         (Kind::ReduceScatter, _) => {
             let all = b.scratch(input.len);
-            reduce::doubling(b, input, all);
+            let allreduce = if algorithm == Halving { reduce::halving } else { reduce::doubling };
+            allreduce(b, input, all);
             b.copy(output, blocks.of(all, b.me));
         }
         (Kind::Broadcast, _) => b.rooted(root, |b| {
             let data = if b.me == 0 { input } else { output };
-            if algorithm == Ring {
-                spread::ring(b, data)
-            } else {
-                spread::tree(b, data)
+            match algorithm {
+                Ring => spread::ring(b, data),
+                Pipeline => pipeline::broadcast(b, data),
+                _ => spread::tree(b, data),
             }
             b.copy(output, data);
         }),

@@ -1,5 +1,7 @@
 //! Reductions by messages. Rooted ones have their root at position 0.
 
+use std::collections::VecDeque;
+
 use super::{Binomial, gather};
 use crate::collective::schedule::{Builder, Extent};
 use crate::collective::shape::Blocks;
@@ -12,6 +14,10 @@ pub(super) struct Staging {
     /// The room for one piece in `ring`.
     room: usize,
     ring: Extent,
+    /// The pieces that have been asked for since the ring was last empty.
+    posted: usize,
+    /// Those that are not reduced yet, oldest first: each one's receive, its place in the ring, and its use.
+    pending: VecDeque<(usize, Extent, Intake)>,
 }
 
 /// Data to take in: `to` becomes `own` combined with what `position` sends.
@@ -28,8 +34,9 @@ impl Staging {
     /// For intakes of up to `len` bytes, in a call on `whole` bytes.
     pub fn new(b: &mut Builder, len: usize, whole: usize) -> Self {
         let shortest = piece_for(whole).next_multiple_of(b.unit);
-        let room = 2 * shortest;
-        Self { shortest, room, ring: b.scratch(len.saturating_mul(2).min(Self::DEPTH * room)) }
+        let room = len.min(2 * shortest);
+        let ring = b.scratch(Self::DEPTH * room);
+        Self { shortest, room, ring, posted: 0, pending: VecDeque::new() }
     }
 
     /// How many pieces `data` makes.
@@ -45,29 +52,57 @@ impl Staging {
     }
 
     /// Sends and takes in, side by side.
-    pub fn exchange(&self, b: &mut Builder, send: Option<(usize, Extent)>, intake: Option<Intake>) {
+    pub fn exchange(
+        &mut self,
+        b: &mut Builder,
+        send: Option<(usize, Extent)>,
+        intake: Option<Intake>,
+    ) {
+        self.overlap(b, send, intake);
+        self.finish(b);
+    }
+
+    /// The same, but it leaves the last pieces to be reduced while the next exchange's first ones travel.
+    fn overlap(&mut self, b: &mut Builder, send: Option<(usize, Extent)>, intake: Option<Intake>) {
         let sent = send.map_or(0, |(_, extent)| self.count(extent));
         let taken = intake.map_or(0, |intake| self.count(intake.own));
-        let mut arrivals = Vec::new();
-        for index in 0..sent.max(taken) + PIECES_AHEAD {
-            if let Some(intake) = intake.filter(|_| index < taken) {
-                let len = self.piece(intake.own, index).len;
-                let staged = self.ring.piece(index % Self::DEPTH, self.room).first(len);
-                arrivals.push((b.recv(intake.position, staged), staged));
+        let earlier = self.pending.back().map_or(0, |(arrival, ..)| *arrival);
+        for index in 0..sent.max(taken) {
+            if let Some(Intake { position, own, to }) = intake.filter(|_| index < taken) {
+                let (own, to) = (self.piece(own, index), self.piece(to, index));
+                let staged = self.ring.piece(self.posted % Self::DEPTH, self.room).first(own.len);
+                self.pending.push_back((
+                    b.recv(position, staged),
+                    staged,
+                    Intake { position, own, to },
+                ));
+                self.posted += 1;
             }
             if let Some((position, extent)) = send.filter(|_| index < sent) {
-                b.send(position, self.piece(extent, index));
+                let piece = self.piece(extent, index);
+                let is_needed = |&(arrival, _, intake): &(usize, Extent, Intake)| {
+                    arrival <= earlier && intake.to.overlaps(piece)
+                };
+                let needed = self.pending.iter().rposition(is_needed).map_or(0, |last| last + 1);
+                self.reduce(b, needed);
+                b.send(position, piece);
             }
-            if let Some(index) = index.checked_sub(PIECES_AHEAD)
-                && let Some((&(count, staged), intake)) = arrivals.get(index).zip(intake)
-            {
-                b.await_recvs(count);
-                let (to, own) = (self.piece(intake.to, index), self.piece(intake.own, index));
-                // Two ranks that combine the same pair put the lower one's data on the left.
-                let (left, right) =
-                    if b.me < intake.position { (own, staged) } else { (staged, own) };
-                b.reduce(to, left, right, false);
-            }
+            self.reduce(b, self.pending.len().saturating_sub(PIECES_AHEAD));
+        }
+    }
+
+    fn finish(&mut self, b: &mut Builder) {
+        self.reduce(b, self.pending.len());
+        self.posted = 0;
+    }
+
+    /// Reduces the oldest `count` pieces.
+    fn reduce(&mut self, b: &mut Builder, count: usize) {
+        for (arrival, staged, Intake { position, own, to }) in self.pending.drain(..count) {
+            b.await_recvs(arrival);
+            // Two ranks that combine the same pair put the lower one's data on the left.
+            let (left, right) = if b.me < position { (own, staged) } else { (staged, own) };
+            b.reduce(to, left, right, false);
         }
     }
 }
@@ -77,20 +112,20 @@ fn among_power_of_two(
     b: &mut Builder,
     input: Extent,
     output: Extent,
-    core: impl FnOnce(&mut Builder, &Staging, usize, Extent),
+    core: impl FnOnce(&mut Builder, &mut Staging, usize, Extent),
 ) {
     let count = 1 << b.size().ilog2();
-    let staging = Staging::new(b, input.len, input.len);
+    let mut staging = Staging::new(b, input.len, input.len);
     if b.me >= count {
         staging.exchange(b, Some((b.me - count, input)), None);
         b.recv_now(b.me - count, output);
     } else if b.me + count < b.size() {
         let position = b.me + count;
         staging.exchange(b, None, Some(Intake { position, own: input, to: output }));
-        core(b, &staging, count, output);
+        core(b, &mut staging, count, output);
         b.send(position, output);
     } else {
-        core(b, &staging, count, input);
+        core(b, &mut staging, count, input);
     }
 }
 
@@ -131,7 +166,7 @@ pub(super) fn halving(b: &mut Builder, input: Extent, output: Extent) {
 
 /// Each block travels the ring and ends at its owner. `partial` says where a step leaves a block.
 fn ring(b: &mut Builder, input: Extent, blocks: &Blocks, partial: impl Fn(usize, usize) -> Extent) {
-    let staging = Staging::new(b, blocks.largest(), input.len);
+    let mut staging = Staging::new(b, blocks.largest(), input.len);
     let mut outgoing = blocks.of(input, b.before(1));
     for step in 0..b.size() - 1 {
         let block = b.before(step + 2);
@@ -140,9 +175,10 @@ fn ring(b: &mut Builder, input: Extent, blocks: &Blocks, partial: impl Fn(usize,
             own: blocks.of(input, block),
             to: partial(step, block),
         };
-        staging.exchange(b, Some((b.after(1), outgoing)), Some(intake));
+        staging.overlap(b, Some((b.after(1), outgoing)), Some(intake));
         outgoing = intake.to;
     }
+    staging.finish(b);
 }
 
 pub(super) fn ring_scatter(b: &mut Builder, input: Extent, output: Extent, blocks: &Blocks) {
@@ -172,7 +208,7 @@ pub(super) fn tree(b: &mut Builder, input: Extent, output: Extent) {
     let tree = Binomial::new(b);
     let inner = tree.children().next().is_some();
     let len = if inner { input.len } else { 0 };
-    let staging = Staging::new(b, len, input.len);
+    let mut staging = Staging::new(b, len, input.len);
     let to = if b.me == 0 { output } else { b.scratch(len) };
     let mut own = input;
     for position in tree.children() {

@@ -9,7 +9,7 @@ pub(super) fn doubling(b: &mut Builder, input: Extent, output: Extent, is_exclus
     if is_exclusive {
         return of_shifted(b, input, output);
     }
-    let (staging, mut own) = (Staging::new(b, input.len, input.len), input);
+    let (mut staging, mut own) = (Staging::new(b, input.len, input.len), input);
     for distance in (0..b.size().next_power_of_two().ilog2()).map(|bit| 1 << bit) {
         let send = (b.me + distance < b.size()).then_some((b.me + distance, own));
         let intake =

@@ -3,7 +3,9 @@
 //! A send's bytes are read only when it is received, and it is not done until then.
 //! Ranks take turns in a seeded order. An element is a `u32`, and reducing adds.
 
+mod predictions;
 mod tests;
+mod timing;
 
 use std::collections::{HashMap, VecDeque};
 

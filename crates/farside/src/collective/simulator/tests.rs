@@ -186,6 +186,25 @@ fn long_data_is_pipelined_through_reused_slots_and_staging() {
 }
 
 #[test]
+fn pipelines_and_rings_of_many_pieces_are_right_and_send_the_data_once() {
+    for size in [2, 3, 4, 7, 8, 13] {
+        let apart = Topology::new(0..size);
+        for (kind, in_place) in
+            [(Kind::Broadcast, true), (Kind::Reduce, false), (Kind::Reduce, true)]
+        {
+            let case = Case::new(kind, Some(Algorithm::Pipeline), 150_001);
+            let ranks = Case { root: size / 2, in_place, ..case }.check(&apart);
+            // One tree may have a piece more than the other.
+            assert!(ranks.iter().all(|rank| rank.bytes_sent <= 150_001 * UNIT * 5 / 4));
+        }
+    }
+    for in_place in [false, true] {
+        let case = Case::new(Kind::ReduceScatter, Some(Algorithm::Ring), 270_001);
+        Case { in_place, ..case }.check(&Topology::new(0..5));
+    }
+}
+
+#[test]
 fn longer_data_repeats_steps_and_adds_none() {
     let (size, one_host) = (16, Topology::new([0; 16].into_iter()));
     for kind in Kind::ALL.into_iter().filter(|kind| *kind != Kind::Barrier) {
@@ -269,13 +288,15 @@ fn check_costs(sizes: &[usize], wanted: impl Fn(Kind, Algorithm) -> bool) {
                 let whole = matches!(kind, Kind::Broadcast | Kind::Reduce | Kind::Allreduce);
                 let count = match algorithm {
                     Ring if whole => size,
-                    Halving => 1 << size.ilog2(),
+                    Halving if whole => 1 << size.ilog2(),
                     _ => 1,
                 };
                 // The longest chain of messages, and the most that a rank sends, in units of `count`.
                 let (steps, sent) = match (kind, algorithm) {
                     (Kind::ReduceScatter, Doubling) => (log + odd, log * size),
                     (Kind::ExclusiveScan, Doubling) => (log + 1, log + 1),
+                    (Kind::ReduceScatter, Halving) => (2 * log, (3 + odd) * size),
+                    (_, Pipeline) => (log, 2),
                     (_, Doubling) => (log + odd, log),
                     (_, Halving) => (2 * log, 2 + odd),
                     (Kind::Barrier | Kind::Allreduce, Tree) => (2 * log, log + 1),
