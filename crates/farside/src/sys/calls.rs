@@ -14,6 +14,16 @@ pub(crate) fn inherited_socket(number: RawFd) -> Option<UnixStream> {
         .filter(|socket| socket.peer_addr().is_ok())
 }
 
+/// How often the calling thread has lost its CPU while it could have run on, which a yield can cause.
+pub(crate) fn involuntary_switches() -> u32 {
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: `usage` has room for the answer, and is valid as zeros too.
+    unsafe {
+        libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
+        usage.assume_init().ru_nivcsw as u32
+    }
+}
+
 /// The process that made a socket pair, if this pid namespace can see it.
 pub(crate) fn socket_maker(socket: &UnixStream) -> Option<i32> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };

@@ -4,17 +4,24 @@
 //! way for many ranks to share few CPUs. One that computes keeps it for a whole time slice, and the
 //! kernel cuts that short only for a thread that wakes from sleep.
 
+use std::cell::Cell;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::{Duration, Instant};
 
+use crate::sys::calls::involuntary_switches;
 use crate::sys::lock;
 
 /// A yield that takes longer has let another thread run.
 const SWITCH: Duration = Duration::from_micros(4);
+/// On a fast CPU a quicker one may have too. The kernel is asked about so many of those at once.
+const REVIEWED: u32 = 8;
 /// A yield that takes longer has given away a time slice.
 const SLICE: Duration = Duration::from_millis(1);
+/// A thread that computes takes a slice at every few yields. After more quick ones than this, a lost
+/// slice was more likely a teammate's long step, and no reason for a ban.
+const FEW_YIELDS: u32 = 8;
 /// How much longer each ban on yielding is than the last, while slices go on being lost.
 const GROWTH: u32 = 4;
 /// Only another yield can tell whether the CPU is still wanted. A ban grows to this many times what that costs.
@@ -23,8 +30,10 @@ const LONGEST_BAN: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Crowding {
-    /// Whether other threads wanted the CPU at the last yield.
+    /// Whether other threads wanted the CPU at the last yields.
     is_crowded: AtomicBool,
+    /// For how many more yields the last lost slice counts.
+    suspicion: AtomicU32,
     ban: Mutex<Option<Ban>>,
 }
 
@@ -48,13 +57,31 @@ impl Crowding {
         }
         std::thread::yield_now();
         let lost = now.elapsed();
-        self.is_crowded.store(lost >= SWITCH, Relaxed);
-        if lost >= SLICE {
+        if let Some(is_crowded) = if lost >= SWITCH { Some(true) } else { review_quick_yields() } {
+            self.is_crowded.store(is_crowded, Relaxed);
+        }
+        let suspicion = self.suspicion.load(Relaxed);
+        let next = if lost >= SLICE { FEW_YIELDS } else { suspicion.saturating_sub(1) };
+        self.suspicion.store(next, Relaxed);
+        if lost >= SLICE && suspicion > 0 {
             let mut ban = lock(&self.ban);
             *ban = Some(Ban::after(*ban, now, lost));
         }
         true
     }
+}
+
+/// Counts a quick yield. After several, says whether most have let another thread run.
+fn review_quick_yields() -> Option<bool> {
+    thread_local! {
+        static YIELDS: Cell<u32> = const { Cell::new(0) };
+        static SWITCHES: Cell<u32> = const { Cell::new(0) };
+    }
+    YIELDS.set((YIELDS.get() + 1) % REVIEWED);
+    (YIELDS.get() == 0).then(|| {
+        let switches = involuntary_switches();
+        switches.wrapping_sub(SWITCHES.replace(switches)) >= REVIEWED / 2
+    })
 }
 
 impl Ban {
@@ -77,6 +104,33 @@ impl Ban {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn quick_yields_between_two_threads_on_one_cpu_count_as_crowding() {
+        let mut cpu = rustix::thread::CpuSet::new();
+        cpu.set(rustix::thread::sched_getcpu());
+        let pin = || rustix::thread::sched_setaffinity(None, &cpu).unwrap();
+        let (is_over, both) = (AtomicBool::new(false), std::sync::Barrier::new(2));
+        let verdicts = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                pin();
+                both.wait();
+                while !is_over.load(Relaxed) {
+                    std::thread::yield_now();
+                }
+            });
+            let judge = scope.spawn(|| {
+                pin();
+                both.wait();
+                let yields = (0..20 * REVIEWED).map(|_| std::thread::yield_now());
+                Vec::from_iter(yields.filter_map(|()| review_quick_yields()))
+            });
+            let verdicts = judge.join();
+            is_over.store(true, Relaxed);
+            verdicts.unwrap()
+        });
+        assert!(verdicts.iter().filter(|is_crowded| **is_crowded).count() >= 10, "{verdicts:?}");
+    }
 
     #[test]
     fn a_ban_grows_only_while_slices_are_lost_one_after_another() {
