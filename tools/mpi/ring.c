@@ -28,6 +28,14 @@ int main(int argc, char **argv) {
         wrong += sources != 4 || destinations != 4;
         MPI_Comm_free(&graph);
     }
+    /* A probe at any source finds a message, even if a send comes before each. */
+    int found = 0, sent = 0, expected;
+    for (; !found; sent++) {
+        MPI_Send(out, 1, MPI_INT, next, 1, MPI_COMM_WORLD);
+        MPI_Iprobe(MPI_ANY_SOURCE, 1, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+    }
+    MPI_Sendrecv(&sent, 1, MPI_INT, next, 2, &expected, 1, MPI_INT, previous, 2, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    while (expected--) MPI_Recv(in, 1, MPI_INT, previous, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     MPI_Allreduce(MPI_IN_PLACE, &wrong, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
     if (argc > 1) {
         if (rank == size - 1) raise(SIGKILL);

@@ -23,7 +23,8 @@ const POLLS_PER_OTHER_YIELD: u32 = 1024;
 /// A yield that takes this long has lost a time slice to a thread that computes. Only a sleeper gets
 /// its CPU back from such a thread, so the next idle polls sleep instead, for no longer than this.
 const SLICE: Duration = Duration::from_millis(1);
-const NAPS: u32 = 1024;
+/// How many naps follow such a yield. The number grows between these while yields stay slow.
+const NAPS: (u32, u32) = (4, 1024);
 /// Of several threads that sleep on one descriptor, one may take another's wake-up.
 const LONGEST_SLEEP: Duration = Duration::from_millis(50);
 /// A stream of arrivals must not hold one call for ever.
@@ -57,13 +58,15 @@ pub struct Waiters {
     wake_up: WakeUp,
     sleepers: AtomicUsize,
     idle_polls: AtomicU32,
+    /// How many naps followed the last yield, and how many of them are left.
+    naps: AtomicU32,
     naps_left: AtomicU32,
 }
 
 impl Waiters {
     pub fn new() -> Result<Self> {
-        let (endpoints, sleepers, idle_polls, naps_left) = Default::default();
-        Ok(Self { endpoints, wake_up: WakeUp::new()?, sleepers, idle_polls, naps_left })
+        let (endpoints, sleepers, idle_polls, naps, naps_left) = Default::default();
+        Ok(Self { endpoints, wake_up: WakeUp::new()?, sleepers, idle_polls, naps, naps_left })
     }
 
     /// Takes each endpoint one step on. True if any had something to do.
@@ -102,7 +105,9 @@ impl Waiters {
         } else {
             let start = Instant::now();
             std::thread::yield_now();
-            self.naps_left.store(if start.elapsed() < SLICE { 0 } else { NAPS }, Relaxed);
+            let more = (self.naps.load(Relaxed) * 4).clamp(NAPS.0, NAPS.1);
+            let naps = if start.elapsed() < SLICE { 0 } else { more };
+            [&self.naps, &self.naps_left].into_iter().for_each(|count| count.store(naps, Relaxed));
         }
     }
 

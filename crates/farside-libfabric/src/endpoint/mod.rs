@@ -190,7 +190,7 @@ impl Endpoint {
     /// Takes one step, for the program. True if there was one to take.
     pub fn poll(&self) -> bool {
         self.was_polled.store(true, Relaxed);
-        self.step()
+        lock(&self.state).as_mut().is_some_and(State::poll)
     }
 
     fn step(&self) -> bool {
@@ -207,8 +207,13 @@ impl Endpoint {
 }
 
 impl State {
-    fn step(&mut self) -> bool {
+    /// A step that the program has asked for.
+    fn poll(&mut self) -> bool {
         self.tagged.has_just_sent = false;
+        self.step()
+    }
+
+    fn step(&mut self) -> bool {
         let event = self.events.try_next().ok().flatten();
         // A short untagged message must not complete after a tagged one that was sent later.
         let is_busy = self.take_arrivals() | event.is_some();

@@ -28,6 +28,15 @@ pub struct Tagged {
     /// If a probe found another rank's message first, the receive after it would take the wrong one,
     /// and `MPI_Dist_graph_create` would build a wrong graph.
     pub(super) has_just_sent: bool,
+    /// Whether the last such peek was put off. The next is not, or sending and peeking by turns would never find anything.
+    was_put_off: bool,
+}
+
+impl Tagged {
+    fn puts_off_peek(&mut self) -> bool {
+        self.was_put_off = self.has_just_sent && !self.was_put_off;
+        self.was_put_off
+    }
 }
 
 struct Posted {
@@ -112,7 +121,7 @@ impl State {
 
     fn peek(&mut self, address: u64, tag: Tag, flags: u64, report: Report) -> Result {
         let found = self.source(address)?.map(|link| link.cloned()).and_then(|link| {
-            if link.is_none() && self.tagged.has_just_sent {
+            if link.is_none() && self.tagged.puts_off_peek() {
                 return Ok(None);
             } else if flags & (FI_CLAIM | FI_DISCARD) == 0 {
                 return link.map_or_else(|| self.worker.probe(tag), |link| link.probe(tag));
@@ -131,7 +140,7 @@ impl State {
             }
             _ => {
                 // A program that only peeks finds the queue never empty, and so never polls.
-                self.step();
+                self.poll();
                 Completion::failed(Failure::new(FI_ENOMSG, ""))
             }
         };
