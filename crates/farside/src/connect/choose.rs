@@ -17,10 +17,10 @@ use crate::protocol::transport::Transport;
 use crate::resources::Resources;
 use crate::route::Route;
 use crate::sys::Fd;
-use crate::transport::Link;
 use crate::transport::shm::ShmLink;
 use crate::transport::tcp::TcpLink;
 use crate::transport::verbs::VerbsLink;
+use crate::transport::{Link, broken};
 
 /// Why an endpoint does not use a transport that would have been better.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,8 +68,7 @@ pub(super) async fn agree(
     data: &[u8],
 ) -> Result<Agreement> {
     let config = &resources.config;
-    let (address, local_address) =
-        addresses(&socket).map_err(|cause| Error::system("read a socket's addresses", cause))?;
+    let (address, local_address) = addresses(&socket).map_err(broken)?;
     let socket = Arc::new(socket);
     let stream = Stream { socket: socket.as_fd(), waiter };
     let ours = Parameters {

@@ -35,9 +35,11 @@ fn hung_up() -> Error {
 }
 
 #[cold]
-fn broken(cause: std::io::Error) -> Error {
+pub(crate) fn broken(cause: std::io::Error) -> Error {
     match cause.kind() {
-        std::io::ErrorKind::ConnectionReset | std::io::ErrorKind::BrokenPipe => hung_up(),
+        std::io::ErrorKind::ConnectionReset
+        | std::io::ErrorKind::BrokenPipe
+        | std::io::ErrorKind::NotConnected => hung_up(),
         _ => Error::new(
             ErrorKind::PeerLost,
             format!("the connection broke: {cause} (check the network, and connect again)"),
