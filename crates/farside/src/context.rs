@@ -56,7 +56,8 @@ impl Context {
         Worker::new(self)
     }
 
-    /// Makes a worker that any thread or task may use. Each of its operations takes a mutex.
+    /// Makes a worker that any thread or task may use. Its operations take a mutex, except on
+    /// one thread that uses it many times in a row.
     pub fn shared_worker(&self) -> Result<Worker<Shared>> {
         Worker::new(self)
     }
@@ -85,13 +86,13 @@ impl Context {
         self.0.service.as_ref().expect("only dropping takes the service").task()
     }
 
-    pub(crate) fn engine(&self, has_owner: bool) -> Result<Arc<crate::engine::Core>> {
+    pub(crate) fn engine(&self) -> Result<Arc<crate::engine::Core>> {
         self.0.resources.creator.check()?;
         self.0
             .service
             .as_ref()
             .expect("only dropping takes the service")
-            .engine(self.0.resources.clone(), has_owner)
+            .engine(self.0.resources.clone())
     }
 }
 

@@ -141,7 +141,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Starts a [`send`](Self::send).
-    #[inline]
+    #[inline(always)]
     pub fn start_send<B: Movable>(&self, tag: u64, data: B) -> Request<B, M> {
         self.start_send_in(USER_SPACE, tag, data)
     }
@@ -190,7 +190,7 @@ impl<M: Mode> Endpoint<M> {
     }
 
     /// Starts a [`recv`](Self::recv). If the request is dropped, its message goes to the next receive.
-    #[inline]
+    #[inline(always)]
     pub fn start_recv<B: Movable + Sink>(
         &self,
         tag: impl Into<Tag>,
@@ -300,7 +300,12 @@ impl<M: Mode> Endpoint<M> {
 
     #[inline(always)]
     pub(crate) fn start_send_in<B: Movable>(&self, space: u32, tag: u64, data: B) -> Request<B, M> {
-        lend::source(&self.0.worker, data, |engine, data| engine.send(self.0.id, space, tag, data))
+        lend::source(
+            &self.0.worker,
+            data,
+            #[inline(always)]
+            |engine, data| engine.send(self.0.id, space, tag, data),
+        )
     }
 
     #[inline(always)]

@@ -24,7 +24,11 @@ pub(crate) fn borrowed<M: Mode, const WRITE: bool>(
     let mut engine = worker.enter()?;
     // SAFETY: the guard ends the operation before this call returns or unwinds.
     let span = unsafe { span.extend() };
-    let Some(operation) = without_unwinding(|| begin(&mut engine, span))? else {
+    let Some(operation) = without_unwinding(
+        #[inline(always)]
+        || begin(&mut engine, span),
+    )?
+    else {
         return Ok(Completion::default());
     };
     Abandon::<M>::new(worker, operation).finish(Some(engine), Pace::until(None))
@@ -81,10 +85,15 @@ pub(crate) fn source<B: Movable, T: Outcome<M, Held = B>, M: Mode>(
     buffer: B,
     begin: impl FnOnce(&mut Engine, Span<'static>) -> Started,
 ) -> Request<T, M> {
-    Request::start(worker, buffer, |engine, buffer: &mut B| {
-        // SAFETY: an owned buffer's bytes do not move, and the request keeps it untouched until the operation is done.
-        begin(engine, unsafe { buffer.span().extend() })
-    })
+    Request::start(
+        worker,
+        buffer,
+        #[inline(always)]
+        |engine, buffer: &mut B| {
+            // SAFETY: an owned buffer's bytes do not move, and the request keeps it untouched until the operation is done.
+            begin(engine, unsafe { buffer.span().extend() })
+        },
+    )
 }
 
 /// Starts an operation that writes `buffer`.
@@ -94,10 +103,15 @@ pub(crate) fn sink<B: Movable + Sink, T: Outcome<M, Held = B>, M: Mode>(
     buffer: B,
     begin: impl FnOnce(&mut Engine, SpanMut<'static>) -> Started,
 ) -> Request<T, M> {
-    Request::start(worker, buffer, |engine, buffer: &mut B| {
-        // SAFETY: as in `source`.
-        begin(engine, unsafe { buffer.span_mut().extend() })
-    })
+    Request::start(
+        worker,
+        buffer,
+        #[inline(always)]
+        |engine, buffer: &mut B| {
+            // SAFETY: as in `source`.
+            begin(engine, unsafe { buffer.span_mut().extend() })
+        },
+    )
 }
 
 /// As [`borrowed`], for an operation that reads a list.

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::future::Future;
+use std::mem::ManuallyDrop;
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
@@ -14,7 +15,7 @@ use crate::error::{Error, ErrorKind, Failed, Result};
 use crate::lend::{InFlight, without_unwinding};
 use crate::memory::local::Movable;
 use crate::worker::calls::{Callback, run_calls};
-use crate::worker::wait::{Pace, wait_for};
+use crate::worker::wait::{Pace, finish, wait_for};
 use crate::worker::{Handle, Keep, Keepable, Local, Mode};
 
 /// What a [`Request`] gives.
@@ -88,15 +89,21 @@ outcome!(u64, |completion, _| Ok(completion.value));
 /// operation goes on unheard, except that a receive, a wait or a connect is undone.
 #[must_use = "only a request tells whether its operation failed"]
 pub struct Request<T: Outcome<M>, M: Mode = Local> {
-    worker: Handle<M>,
     /// `None` once the outcome has been given.
-    flight: Option<(State, InFlight<T::Held>)>,
+    flight: Option<Flight<T::Held, M>>,
+}
+
+struct Flight<H, M: Mode> {
+    worker: Handle<M>,
+    state: State,
+    held: InFlight<H>,
 }
 
 enum State {
     Operation(OperationId),
-    /// The operation ended within the call that started it.
-    Ready(Result<u64>),
+    /// These two ended within the call that started them.
+    Succeeded(u64),
+    Failed(Error),
 }
 
 impl<T: Outcome<M>, M: Mode> Request<T, M> {
@@ -107,43 +114,50 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
         held: T::Held,
         begin: impl FnOnce(&mut Engine, &mut T::Held) -> Started,
     ) -> Self {
-        let mut request = Self::ready(worker, held, Ok(0));
-        if let Some((state, held)) = &mut request.flight {
-            // Leaving the engine runs wakers. If one panics, the request must already know its operation.
-            match worker.enter() {
-                Ok(mut engine) => {
-                    *state = without_unwinding(|| begin(&mut engine, held.get_mut()))
-                        .map_or_else(|error| State::Ready(Err(error)), State::of)
-                }
-                Err(error) => *state = State::Ready(Err(error)),
-            }
-        }
-        request
+        let mut held = InFlight::new(held);
+        let begun = match worker.enter() {
+            Ok(engine) => without_unwinding(
+                #[inline(always)]
+                || {
+                    let mut engine = engine;
+                    begin(&mut engine, held.get_mut())
+                },
+            ),
+            Err(error) => Err(error),
+        };
+        let state = match begun {
+            Ok(Some(operation)) => State::Operation(operation),
+            Ok(None) => State::Succeeded(0),
+            Err(error) => State::Failed(error),
+        };
+        Self { flight: Some(Flight { worker: M::reuse(worker), state, held }) }
     }
 
     #[inline(always)]
     pub(crate) fn ready(worker: &Handle<M>, held: T::Held, result: Result<u64>) -> Self {
-        Self { worker: worker.clone(), flight: Some((State::Ready(result), InFlight::new(held))) }
+        let state = result.map_or_else(State::Failed, State::Succeeded);
+        let held = InFlight::new(held);
+        Self { flight: Some(Flight { worker: M::reuse(worker), state, held }) }
     }
 
     /// Waits for the outcome.
     ///
     /// # Panics
     /// If the request has given its outcome already, as a future.
-    #[inline]
-    pub fn wait(mut self) -> Result<T, T::Error> {
-        let result = loop {
-            let Some(operation) = self.operation() else { break None };
-            if let Some(result) =
-                wait_for::<M, _>(&self.worker, &mut Pace::until(None), operation, |engine| {
-                    engine.take(operation)
-                })
-                .transpose()
-            {
-                break Some(result);
+    #[inline(always)]
+    pub fn wait(self) -> Result<T, T::Error> {
+        if let Some((worker, operation)) = self.pending() {
+            let plain = match worker.step_in() {
+                Some(mut engine) => engine.take_plain(operation),
+                None => None,
+            };
+            if let Some(completion) = plain {
+                return self.into_flight().finish::<T>(Ok(completion));
             }
-        };
-        self.conclude(result)
+            let taken = finish::<M>(worker, operation, Pace::until(None));
+            return self.into_flight().conclude::<T>(Some(taken));
+        }
+        self.into_flight().conclude::<T>(None)
     }
 
     /// Whether [`wait`](Self::wait) would return at once. It advances the worker, and never sleeps.
@@ -153,10 +167,10 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
 
     /// Waits until the operation is done or `timeout` has passed, and says which. The operation goes on either way.
     pub fn done_within(&self, timeout: Duration) -> bool {
-        let Some(operation) = self.operation() else { return true };
+        let Some((worker, operation)) = self.pending() else { return true };
         let mut pace = Pace::until(Instant::now().checked_add(timeout));
         !matches!(
-            wait_for::<M, _>(&self.worker, &mut pace, operation, |engine| engine
+            wait_for::<M, _>(worker, &mut pace, operation, |engine| engine
                 .is_done(operation)
                 .then_some(())),
             Ok(None)
@@ -166,7 +180,7 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
     /// As [`Self::is_done`], without advancing the worker.
     #[cfg(test)]
     pub(crate) fn has_ended(&self) -> bool {
-        self.operation().is_none_or(|id| self.worker.enter().unwrap().is_done(id))
+        self.pending().is_none_or(|(worker, id)| worker.enter().unwrap().is_done(id))
     }
 
     /// Gives the operation a [`deadline`](Self::deadline) that is `timeout` from now.
@@ -199,63 +213,55 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
     /// Has `callback` called with the outcome, inside a later call that waits on the worker or polls it.
     /// It is dropped instead if the last [`Worker`](crate::Worker) handle goes first.
     pub fn on_complete(mut self, callback: impl FnOnce(Result<T, T::Error>) + Keepable<M>) {
-        let operation = match (&self.flight, self.worker.enter()) {
-            (Some((State::Operation(operation), _)), Ok(_)) => *operation,
-            (Some((State::Ready(result), _)), Ok(mut engine)) => {
-                engine.done_operation(result.clone())
-            }
-            _ => return,
+        let Some(Flight { worker, state, .. }) = &self.flight else { return };
+        let Ok(operation) = worker.enter().map(|mut engine| match state {
+            State::Operation(operation) => *operation,
+            State::Succeeded(value) => engine.done_operation(Ok(*value)),
+            State::Failed(error) => engine.done_operation(Err(error.clone())),
+        }) else {
+            return;
         };
-        if let Some((_, held)) = self.flight.take() {
-            self.worker.set_callback(operation, Keep::<M>::keep_callback::<T>(callback, held));
+        if let Some(Flight { worker, held, .. }) = self.flight.take() {
+            worker.set_callback(operation, Keep::<M>::keep_callback::<T>(callback, held));
+            M::release(worker);
         }
     }
 
-    pub(crate) fn is_of(&self, worker: &Handle<M>) -> bool {
-        std::ptr::eq(&*self.worker, &**worker)
+    /// Whether it still has to do with a worker other than this.
+    pub(crate) fn is_of_another(&self, worker: &Handle<M>) -> bool {
+        self.flight.as_ref().is_some_and(|flight| !std::ptr::eq(&*flight.worker, &**worker))
     }
 
     /// `None` if it ended within the call that started it, or has given its outcome.
     #[inline(always)]
-    pub(crate) fn operation(&self) -> Option<OperationId> {
-        if let Some((State::Operation(operation), _)) = self.flight {
-            Some(operation)
-        } else {
-            None
+    pub(crate) fn pending(&self) -> Option<(&Handle<M>, OperationId)> {
+        match &self.flight {
+            Some(Flight { worker, state: State::Operation(id), .. }) => Some((worker, *id)),
+            _ => None,
         }
     }
 
     fn with_operation(&self, work: impl FnOnce(&mut Engine, OperationId)) {
-        if let Some(operation) = self.operation() {
-            _ = self.worker.enter().map(|mut engine| work(&mut engine, operation));
+        if let Some((worker, operation)) = self.pending() {
+            _ = worker.enter().map(|mut engine| work(&mut engine, operation));
         }
     }
 
-    /// `taken` is what the operation gave, or why the engine could not be entered.
     #[inline(always)]
-    fn conclude(&mut self, taken: Option<Result<Result<Completion>>>) -> Result<T, T::Error> {
-        let (state, held) = self.flight.take().expect("a request gives its outcome once");
-        let result = match (taken, state) {
-            // In a forked child the buffer is free. A log subscriber that waits from within the engine cannot have it.
-            (Some(Err(error)), _) if error.kind() != ErrorKind::Forked => {
-                without_unwinding(|| panic!("{error}"))
-            }
-            (Some(result), _) => result.flatten(),
-            (None, State::Ready(result)) => {
-                result.map(|value| Completion { value, ..Completion::default() })
-            }
-            (None, State::Operation(_)) => {
-                unreachable!("an operation is taken before its request concludes")
-            }
-        };
-        T::finish(held.into_inner(), result, &self.worker)
+    fn take_flight(&mut self) -> Flight<T::Held, M> {
+        self.flight.take().expect("a request gives its outcome once")
+    }
+
+    #[inline(always)]
+    fn into_flight(self) -> Flight<T::Held, M> {
+        ManuallyDrop::new(self).take_flight()
     }
 
     /// The outcome, or else `waker` is woken when there is one. Unlike polling the future, this
     /// neither advances the worker nor runs its handlers.
     pub(crate) fn outcome_or_wake(&mut self, waker: &Waker) -> Option<Result<T, T::Error>> {
-        let take = |operation| {
-            let mut engine = self.worker.enter()?;
+        let take = |(worker, operation): (&Handle<M>, _)| {
+            let mut engine = worker.enter()?;
             let result = engine.take(operation);
             // A waker that is replaced is woken.
             if result.is_none() && !engine.has_waker(operation, waker) {
@@ -263,58 +269,49 @@ impl<T: Outcome<M>, M: Mode> Request<T, M> {
             }
             Ok(result)
         };
-        match self.operation().map(|operation| take(operation).transpose()) {
+        match self.pending().map(|pending| take(pending).transpose()) {
             Some(None) => None,
-            taken => Some(self.conclude(taken.flatten())),
+            taken => Some(self.take_flight().conclude::<T>(taken.flatten())),
         }
-    }
-
-    /// Takes the operation's result, or sees to it that the task is woken.
-    fn poll_operation(
-        &self,
-        operation: OperationId,
-        task: &Context<'_>,
-    ) -> Result<Option<Result<Completion>>> {
-        let mut engine = self.worker.enter()?;
-        if let Some(result) = engine.take(operation) {
-            return Ok(Some(result));
-        }
-        engine.poll();
-        if let Some(result) = engine.take(operation) {
-            #[cfg(feature = "tokio")]
-            self.worker.leave_task(engine);
-            return Ok(Some(result));
-        }
-        let (has_calls, has_waker) =
-            (engine.has_calls(), engine.has_waker(operation, task.waker()));
-        drop(engine);
-        if has_calls {
-            run_calls::<M>(&self.worker);
-        }
-        // Cloning is the user's code, and so happens outside.
-        let waker = (!has_waker).then(|| task.waker().clone());
-        let mut engine = self.worker.enter()?;
-        waker.into_iter().for_each(|waker| engine.set_waker(operation, waker));
-        #[cfg(feature = "tokio")]
-        let Some(mut engine) =
-            self.worker.poll_for_task(engine, operation, !has_waker, task.waker())?
-        else {
-            return Ok(None);
-        };
-        let is_handed_over = engine.hand_over();
-        drop(engine);
-        if !is_handed_over {
-            task.waker().wake_by_ref();
-        }
-        Ok(None)
     }
 }
 
-impl State {
-    #[inline(always)]
-    fn of(operation: Option<OperationId>) -> Self {
-        operation.map_or(Self::Ready(Ok(0)), Self::Operation)
+/// Takes the operation's result, or sees to it that the task is woken.
+fn poll_operation<M: Mode>(
+    worker: &Handle<M>,
+    operation: OperationId,
+    task: &Context<'_>,
+) -> Result<Option<Result<Completion>>> {
+    let mut engine = worker.enter()?;
+    if let Some(result) = engine.take(operation) {
+        return Ok(Some(result));
     }
+    engine.poll();
+    if let Some(result) = engine.take(operation) {
+        #[cfg(feature = "tokio")]
+        worker.leave_task(engine);
+        return Ok(Some(result));
+    }
+    let (has_calls, has_waker) = (engine.has_calls(), engine.has_waker(operation, task.waker()));
+    drop(engine);
+    if has_calls {
+        run_calls::<M>(worker);
+    }
+    // Cloning is the user's code, and so happens outside.
+    let waker = (!has_waker).then(|| task.waker().clone());
+    let mut engine = worker.enter()?;
+    waker.into_iter().for_each(|waker| engine.set_waker(operation, waker));
+    #[cfg(feature = "tokio")]
+    let Some(mut engine) = worker.poll_for_task(engine, operation, !has_waker, task.waker())?
+    else {
+        return Ok(None);
+    };
+    let is_handed_over = engine.hand_over();
+    drop(engine);
+    if !is_handed_over {
+        task.waker().wake_by_ref();
+    }
+    Ok(None)
 }
 
 impl<T: Outcome<M>, M: Mode> Unpin for Request<T, M> {}
@@ -323,28 +320,65 @@ impl<T: Outcome<M>, M: Mode> Future for Request<T, M> {
     type Output = Result<T, T::Error>;
 
     fn poll(mut self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Self::Output> {
-        match self.operation().map(|operation| self.poll_operation(operation, task).transpose()) {
+        match self.pending().map(|(worker, id)| poll_operation::<M>(worker, id, task).transpose()) {
             Some(None) => Poll::Pending,
-            taken => Poll::Ready(self.conclude(taken.flatten())),
+            taken => Poll::Ready(self.take_flight().conclude::<T>(taken.flatten())),
         }
     }
 }
 
 impl<T: Outcome<M>, M: Mode> Drop for Request<T, M> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        #[cold]
-        fn detach<M: Mode>(worker: &Handle<M>, operation: OperationId, retained: Retained) {
+        if let Some(flight) = self.flight.take() {
+            flight.detach();
+        }
+    }
+}
+
+impl<H: Send + 'static, M: Mode> Flight<H, M> {
+    /// `taken` is what the operation gave, or why the engine could not be entered.
+    #[inline(always)]
+    fn conclude<T: Outcome<M, Held = H>>(
+        self,
+        taken: Option<Result<Result<Completion>>>,
+    ) -> Result<T, T::Error> {
+        let result = match (taken, &self.state) {
+            // In a forked child the buffer is free. A log subscriber that waits from within the engine cannot have it.
+            (Some(Err(error)), _) if error.kind() != ErrorKind::Forked => {
+                without_unwinding(|| panic!("{error}"))
+            }
+            (Some(result), _) => result.flatten(),
+            (None, &State::Succeeded(value)) => Ok(Completion { value, ..Completion::default() }),
+            (None, State::Failed(error)) => Err(error.clone()),
+            (None, State::Operation(_)) => {
+                unreachable!("an operation is taken before its request concludes")
+            }
+        };
+        self.finish::<T>(result)
+    }
+
+    #[inline(always)]
+    fn finish<T: Outcome<M, Held = H>>(self, result: Result<Completion>) -> Result<T, T::Error> {
+        let Self { worker, state, held } = self;
+        if let State::Failed(error) = state {
+            drop(error);
+        }
+        let outcome = T::finish(held.into_inner(), result, &worker);
+        M::release(worker);
+        outcome
+    }
+
+    fn detach(self) {
+        let Self { worker, state, held } = self;
+        if let State::Operation(operation) = state {
             // Entering runs no code of the user's, so nothing unwinds while the buffer is held here.
             match worker.enter() {
-                Ok(mut engine) => engine.detach(operation, Some(retained)),
-                Err(_) => std::mem::forget(retained),
+                Ok(mut engine) => engine.detach(operation, Some(smallbox!(held))),
+                Err(_) => std::mem::forget(held),
             }
         }
-
-        if let Some((State::Operation(operation), held)) = self.flight.take() {
-            detach::<M>(&self.worker, operation, smallbox!(held));
-        }
+        M::release(worker);
     }
 }
 

@@ -68,11 +68,11 @@ impl Service {
     }
 
     /// Makes an engine that this thread looks after.
-    pub(crate) fn engine(&self, resources: Arc<Resources>, has_owner: bool) -> Result<Arc<Core>> {
+    pub(crate) fn engine(&self, resources: Arc<Resources>) -> Result<Arc<Core>> {
         let mut engines = lock(&self.shared.engines);
         engines.retain(|_, engine| engine.strong_count() > 0);
         let mailbox = Mailbox::new(self.shared.poller.clone(), engines.vacant_key() as u64)?;
-        let core = Arc::new(Core::new(resources, mailbox, has_owner)?);
+        let core = Arc::new(Core::new(resources, mailbox)?);
         engines.insert(Arc::downgrade(&core));
         Ok(core)
     }

@@ -37,6 +37,7 @@ const UNSAFE: &[&str] = &[
     "memory::local",
     "memory::owned",
     "memory::shared",
+    "sys::biased_lock::arc",
     "sys::biased_lock::lock",
     "sys::calls",
     "sys::fd",

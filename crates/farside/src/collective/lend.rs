@@ -13,7 +13,7 @@ use super::call::{Buffers, Recipe};
 use super::direct::Patience;
 use super::executor::Transfers;
 use super::operand::Operand;
-use super::queue::{Attempt, Compiled, Locked, Queue};
+use super::queue::{Attempt, Compiled, Direct, Locked, Queue};
 use super::tuning::KEPT_SCRATCH;
 use crate::context::Context;
 use crate::engine::operations::OperationId;
@@ -46,9 +46,9 @@ pub(super) fn borrowed(
     // SAFETY: a call that is queued is waited for below, with no way out before its end.
     let lent = unsafe { extend(buffers) };
     let number = match held.zip(queue.direct(&recipe, &buffers)) {
-        Some((state, (_, short))) => {
+        Some((state, direct)) => {
             queue.refuse_reentry()?;
-            queue.defer(state, short, &recipe, lent)?
+            queue.defer(state, direct, &recipe, lent)?
         }
         None => {
             let mut state = queue.lock()?;
@@ -95,11 +95,24 @@ impl<B> Spans<B> {
     }
 }
 
-/// A schedule that a plan keeps from one start to the next.
+/// What a plan keeps of its one recipe from one start to the next.
 #[derive(Default)]
-pub(crate) struct Kept(Option<Compiled>);
+pub(crate) struct Kept {
+    /// With the lengths of the buffers.
+    direct: Option<([usize; 2], Direct)>,
+    compiled: Option<Compiled>,
+}
 
 impl Kept {
+    #[inline(always)]
+    fn direct(&mut self, queue: &Queue, recipe: &Recipe, buffers: &Buffers) -> Option<Direct> {
+        let lens = [buffers.input.len(), buffers.output.len()];
+        if self.direct.is_none_or(|(known, _)| known != lens) {
+            self.direct = queue.direct(recipe, buffers).map(|direct| (lens, direct));
+        }
+        self.direct.map(|(_, direct)| direct)
+    }
+
     /// Checks a call that needs a schedule, and compiles it unless it has the last one's shape.
     fn update<'a>(
         &mut self,
@@ -108,9 +121,9 @@ impl Kept {
         buffers: &Buffers,
     ) -> Result<(Locked<'a>, &Compiled)> {
         let (mut state, shape) = (queue.lock()?, queue.shape(recipe, buffers)?);
-        let known = self.0.take().filter(|compiled| compiled.shape == shape);
+        let known = self.compiled.take().filter(|compiled| compiled.shape == shape);
         let compiled = known.unwrap_or_else(|| queue.compile(&mut state, recipe, shape));
-        Ok((state, self.0.insert(compiled)))
+        Ok((state, self.compiled.insert(compiled)))
     }
 }
 
@@ -162,7 +175,7 @@ impl<B: Send + 'static, H: Handle> OwnedCall<B, H> {
         handle: &H,
         recipe: &Recipe,
         spans: &Spans<B>,
-        kept: Option<&mut Kept>,
+        mut kept: Option<&mut Kept>,
     ) -> Result<()> {
         if self.queued.is_some() {
             self.make_way()?;
@@ -171,18 +184,31 @@ impl<B: Send + 'static, H: Handle> OwnedCall<B, H> {
         let buffers = spans.0(self.buffers.as_mut().expect("a call has its buffers"));
         // SAFETY: see `Spans` and `queued`. Dropping gives the buffers to the call's operation.
         let buffers = unsafe { extend(buffers) };
-        let started = match queue.direct(recipe, &buffers).filter(|_| !buffers.clash()) {
+        let direct = match &mut kept {
+            Some(kept) => kept.direct(queue, recipe, &buffers),
+            None => queue.direct(recipe, &buffers),
+        };
+        let started = match direct.filter(|_| !buffers.clash()) {
             Some(direct) => match queue.attempt(direct, recipe, buffers, Patience::None)? {
                 Attempt::Ended => Ok(None),
                 Attempt::Open(state) => {
-                    let number = queue.defer(state, direct.1, recipe, buffers)?;
+                    let number = queue.defer(state, direct, recipe, buffers);
+                    let number = number.inspect_err(|error| self.outcome = Err(error.clone()))?;
                     queue.keep_service_looking(number);
                     Ok(Some(number))
                 }
             },
             None => {
-                let Buffers { input, output, in_place } = buffers;
-                start_schedule(queue, recipe.clone(), input, output, in_place, kept)?
+                let (Buffers { input, output, in_place }, issued) =
+                    (buffers, queue.comm.log.issued());
+                let started = start_schedule(queue, recipe.clone(), input, output, in_place, kept)?;
+                if let Err(error) = &started
+                    && queue.comm.log.issued() == issued
+                {
+                    self.outcome = Err(error.clone());
+                    return Err(error.clone());
+                }
+                started
             }
         };
         if let Ok(Some(number)) = started {
@@ -291,13 +317,11 @@ fn start_schedule(
 ) -> Result<Result<Option<u64>>> {
     let (buffers, mut unkept) = (Buffers { input, output, in_place }, Kept::default());
     let (state, compiled) = kept.unwrap_or(&mut unkept).update(queue, &recipe, &buffers)?;
-    let issued = queue.comm.log.issued();
     match queue.submit(state, &recipe, compiled.clone(), buffers, 1) {
         Ok(Some(number)) => {
             queue.leave_to_service(number + 1);
             Ok(Ok(Some(number)))
         }
-        Err(error) if queue.comm.log.issued() == issued => Err(error),
         ended => Ok(ended),
     }
 }

@@ -20,7 +20,7 @@ impl Engine {
         looks: impl FnOnce() -> u32,
     ) -> Option<Completion> {
         let (id, is_quiet) = (PeerId(pattern.label.source), self.peers.dirty.is_empty());
-        let peer = self.first_in_line(id)?;
+        let peer = self.first_in_line(pattern)?;
         let taken = peer.link.take_short(
             || if is_quiet { looks() } else { 0 },
             #[inline(always)]
@@ -38,7 +38,7 @@ impl Engine {
         sink: SpanMut<'_>,
     ) -> Option<Completion> {
         let id = PeerId(pattern.label.source);
-        let peer = self.first_in_line(id)?;
+        let peer = self.first_in_line(pattern)?;
         let taken = take_whole(peer.link.peek(0).ok()??, pattern, sink, &mut peer.offers.window)?;
         peer.link.consume(taken.1, true);
         Some(self.count_taken(id, taken))
@@ -47,9 +47,9 @@ impl Engine {
     /// The peer, if its link is being polled, and no receive or message could come before a new receive
     /// and its next frame.
     #[inline(always)]
-    fn first_in_line(&mut self, id: PeerId) -> Option<&mut Peer> {
-        let peer = &mut self.peers[id];
-        (peer.is_hot && peer.payload.left == 0 && self.inbox.is_empty()).then_some(peer)
+    fn first_in_line(&mut self, pattern: &Pattern) -> Option<&mut Peer> {
+        let peer = &mut self.peers[PeerId(pattern.label.source)];
+        (peer.is_hot && peer.payload.left == 0 && self.inbox.is_clear_for(pattern)).then_some(peer)
     }
 
     #[inline(always)]

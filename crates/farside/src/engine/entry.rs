@@ -20,14 +20,10 @@ pub struct Core {
 }
 
 impl Core {
-    pub(crate) fn new(
-        resources: Arc<Resources>,
-        mailbox: Mailbox,
-        has_owner: bool,
-    ) -> Result<Self> {
+    pub(crate) fn new(resources: Arc<Resources>, mailbox: Mailbox) -> Result<Self> {
         let mailbox = Arc::new(mailbox);
         Ok(Self {
-            lock: Arc::new(BiasedLock::new(Engine::new(resources, mailbox.clone())?, has_owner)),
+            lock: Arc::new(BiasedLock::new(Engine::new(resources, mailbox.clone())?, true)),
             mailbox,
         })
     }
@@ -37,10 +33,10 @@ impl Core {
         Some(Owner { lock: biased_lock::Owner::claim(&self.lock)?, mailbox: self.mailbox.clone() })
     }
 
-    /// Enters from any thread, through the mutex.
+    /// Enters from any thread. One that does so often in a row comes to need no mutex.
     #[inline(always)]
     pub(crate) fn enter(&self) -> Result<Entered<'_>> {
-        Ok(attend(self.lock.lock()?, &self.mailbox))
+        Ok(attend(self.lock.lock_often(|| Ok(()))?, &self.mailbox))
     }
 
     /// Enters from the service thread, if nobody else is there.

@@ -161,7 +161,7 @@ impl Engine {
     }
 
     fn continue_payload(&mut self, id: PeerId, bytes: Span<'_>) -> Result<()> {
-        self.peers[id].payload.take(bytes, &mut self.operations)?;
+        self.peers[id].payload.take(bytes, &self.stores, &mut self.operations)?;
         self.end_payload_if_whole(id);
         Ok(())
     }

@@ -166,7 +166,7 @@ impl Engine {
         pattern: Pattern,
         sink: SpanMut<'static>,
     ) -> Result<OperationId> {
-        self.receive_as(pattern, Takes::Whole, Spans::One(sink))
+        self.receive_as(pattern, Takes::Whole, sink)
     }
 
     #[inline(always)]
@@ -174,24 +174,50 @@ impl Engine {
         &mut self,
         pattern: Pattern,
         takes: Takes,
+        sink: SpanMut<'static>,
+    ) -> Result<OperationId> {
+        let waiting = self.inbox.find(&pattern, &self.peers)?;
+        let operation = self.operations.begin_receive(PeerId(pattern.label.source), sink, takes);
+        Ok(self.post(operation, pattern, waiting))
+    }
+
+    pub(crate) fn receive_list(
+        &mut self,
+        pattern: Pattern,
+        takes: Takes,
         sinks: Spans<true>,
     ) -> Result<OperationId> {
         let waiting = self.inbox.find(&pattern, &self.peers)?;
         let operation = self.begin_receive(PeerId(pattern.label.source), takes, sinks);
+        Ok(self.post(operation, pattern, waiting))
+    }
+
+    /// Gives a new receive the message that is `waiting`, or else queues it.
+    #[inline(always)]
+    fn post(
+        &mut self,
+        operation: OperationId,
+        pattern: Pattern,
+        waiting: Option<u32>,
+    ) -> OperationId {
         match waiting {
             Some(number) => self.deliver_waiting(number, operation),
             None => {
-                self.inbox.receives.post(operation.index, pattern);
+                self.inbox.receives.post(operation.index(), pattern);
                 if self.inbox.has_holders() {
-                    self.inbox.seek(pattern, &mut self.peers);
-                    self.take_turns();
+                    self.seek(operation);
                 }
             }
         }
-        Ok(operation)
+        operation
     }
 
-    #[inline(always)]
+    #[cold]
+    fn seek(&mut self, receive: OperationId) {
+        self.inbox.seek(self.inbox.receives.pattern(receive.index()), &mut self.peers);
+        self.take_turns();
+    }
+
     fn begin_receive(&mut self, source: PeerId, takes: Takes, sinks: Spans<true>) -> OperationId {
         match sinks {
             Spans::One(sink) => self.operations.begin_receive(source, sink, takes),

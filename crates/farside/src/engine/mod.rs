@@ -44,6 +44,7 @@ use operations::{OperationId, Operations};
 pub(crate) use remote_access::Transfer;
 
 use crate::error::{Error, Result};
+use crate::memory::store_policy::StorePolicy;
 use crate::resources::Resources;
 use crate::sys::Interest;
 use crate::transport::io::Io;
@@ -85,6 +86,8 @@ pub(crate) struct Engine {
     /// The first loss, since the worker's last flush, of an endpoint that needed one.
     unflushed_loss: Option<Error>,
     scratch: Scratch,
+    /// For the payloads that arrive.
+    stores: StorePolicy,
     /// The sum of the counters of all endpoints that are gone.
     forgotten: peer::Counters,
     /// Whether the poll at hand has done anything.
@@ -113,6 +116,7 @@ impl Engine {
             completions: Default::default(),
             unflushed_loss: None,
             scratch: Scratch::default(),
+            stores: StorePolicy::default(),
             forgotten: peer::Counters::default(),
             is_busy: false,
             resources,

@@ -5,6 +5,7 @@
 //! cannot end at once is pinned.
 
 use std::collections::BTreeSet;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
@@ -20,30 +21,41 @@ use crate::connect::Incoming;
 use crate::error::Error;
 use crate::memory::shared::{Span, SpanMut};
 use crate::memory::spans::Spans;
-use crate::protocol::frame::{join, split};
 use crate::protocol::matching::Label;
 
 /// Names an operation. A later one in the same place has another generation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct OperationId {
-    pub(crate) index: u32,
-    generation: u32,
-}
+pub struct OperationId(NonZeroU64);
 
 impl OperationId {
-    /// For work that nobody waits for.
-    pub(crate) const NONE: Self = Self { index: u32::MAX, generation: 0 };
-    /// No other is ordered before it, and none that is in use after [`Self::NONE`].
-    pub(super) const FIRST: Self = Self { index: 0, generation: 0 };
+    /// For work that nobody waits for. No other is ordered after it.
+    pub(crate) const NONE: Self = Self(NonZeroU64::MAX);
+    /// No other is ordered before it.
+    pub(super) const FIRST: Self = Self(NonZeroU64::MIN);
+
+    /// It is one word, so that results which hold it stay in registers.
+    #[inline(always)]
+    fn new(index: u32, generation: NonZeroU32) -> Self {
+        Self(NonZeroU64::from(generation) | u64::from(index) << 32)
+    }
+
+    #[inline(always)]
+    pub(crate) fn index(self) -> u32 {
+        (self.0.get() >> 32) as u32
+    }
+
+    #[inline(always)]
+    fn names(self, operation: &Operation) -> bool {
+        self.0.get() as u32 == operation.generation.get()
+    }
 
     /// The form in which a call's id travels.
     pub(super) fn to_word(self) -> u64 {
-        join(self.index, self.generation)
+        self.0.get()
     }
 
     pub(super) fn from_word(word: u64) -> Self {
-        let (index, generation) = split(word);
-        Self { index, generation }
+        NonZeroU64::new(word).map_or(Self::NONE, Self)
     }
 }
 
@@ -172,7 +184,7 @@ enum State {
 }
 
 pub(super) struct Operation {
-    generation: u32,
+    generation: NonZeroU32,
     state: State,
     pub(super) purpose: Purpose,
     has_extra: bool,
@@ -198,6 +210,32 @@ impl Operation {
     #[inline(always)]
     pub(super) fn is_done(&self) -> bool {
         self.state == State::Done
+    }
+
+    #[inline(always)]
+    pub(super) fn is_plain_success(&self) -> bool {
+        self.is_done() && !self.has_extra && self.error.is_none()
+    }
+
+    /// Without what it has made.
+    #[inline(always)]
+    pub(super) fn completion(&self) -> Completion {
+        let (tag, source) = (self.label.tag, self.peer.0);
+        Completion { value: self.value, tag, source, immediate: self.immediate, output: None }
+    }
+
+    /// Tells a receive what message it has.
+    #[inline(always)]
+    pub(super) fn match_up(
+        &mut self,
+        label: Label,
+        immediate: Option<u64>,
+        len: usize,
+        arrival: u64,
+    ) {
+        (self.purpose, self.pins) = (Purpose::Matched, 1);
+        (self.label, self.immediate) = (label, immediate);
+        (self.value, self.arrival) = (len as u64, arrival);
     }
 
     /// Why it is being cancelled, if it is.
@@ -245,7 +283,7 @@ impl Operations {
         let operation = &mut self.operations[index as usize];
         (operation.state, operation.purpose, operation.peer) = (State::Pending, purpose, peer);
         (operation.parts, operation.pins, operation.value) = (1, 0, 0);
-        let id = OperationId { index, generation: operation.generation };
+        let id = OperationId::new(index, operation.generation);
         self.list_with(peer, id);
         id
     }
@@ -258,7 +296,7 @@ impl Operations {
         takes: Takes,
     ) -> OperationId {
         let id = self.begin(source, Purpose::Posted);
-        let operation = &mut self.operations[id.index as usize];
+        let operation = &mut self.operations[id.index() as usize];
         (operation.sink, operation.takes) = (sink, takes);
         id
     }
@@ -312,7 +350,7 @@ impl Operations {
     #[cold]
     fn grow(&mut self) -> u32 {
         self.operations.push(Operation {
-            generation: 0,
+            generation: NonZeroU32::MIN,
             state: State::Free,
             purpose: Purpose::Plain,
             has_extra: false,
@@ -335,9 +373,7 @@ impl Operations {
     /// An operation that has not been freed since.
     #[inline(always)]
     pub(super) fn get(&mut self, id: OperationId) -> Option<&mut Operation> {
-        self.operations
-            .get_mut(id.index as usize)
-            .filter(|operation| operation.generation == id.generation)
+        self.operations.get_mut(id.index() as usize).filter(|operation| id.names(operation))
     }
 
     #[inline(always)]
@@ -347,15 +383,20 @@ impl Operations {
 
     /// As [`Self::pending`], to look at.
     pub(super) fn peek(&self, id: OperationId) -> Option<&Operation> {
-        let operation = self.operations.get(id.index as usize)?;
-        (operation.generation == id.generation && operation.state == State::Pending)
-            .then_some(operation)
+        let operation = self.operations.get(id.index() as usize)?;
+        (id.names(operation) && operation.state == State::Pending).then_some(operation)
+    }
+
+    /// An operation that is not free.
+    #[inline(always)]
+    pub(super) fn at(&mut self, index: u32) -> &mut Operation {
+        &mut self.operations[index as usize]
     }
 
     /// The present use of an operation that is not free.
     #[inline(always)]
     pub(super) fn id_at(&self, index: u32) -> OperationId {
-        OperationId { index, generation: self.operations[index as usize].generation }
+        OperationId::new(index, self.operations[index as usize].generation)
     }
 
     pub(super) fn unfinished(&self) -> impl Iterator<Item = (OperationId, &Operation)> {
@@ -376,7 +417,7 @@ impl Operations {
         let Some(operation) = self.pending(id) else { return };
         operation.parts -= 1;
         if operation.parts == 0 {
-            self.end(id);
+            self.end_at(id.index());
         }
     }
 
@@ -393,7 +434,7 @@ impl Operations {
     pub(super) fn fail(&mut self, id: OperationId, error: Error) {
         if let Some(operation) = self.pending(id) {
             operation.error.get_or_insert(error);
-            self.end(id);
+            self.end_at(id.index());
         }
     }
 
@@ -405,13 +446,14 @@ impl Operations {
         None
     }
 
+    /// Ends an operation that is pending.
     #[inline(always)]
-    fn end(&mut self, id: OperationId) {
-        let operation = &mut self.operations[id.index as usize];
+    pub(super) fn end_at(&mut self, index: u32) {
+        let operation = &mut self.operations[index as usize];
         operation.state = State::Done;
         self.news += 1;
         if operation.has_extra {
-            self.ended.push(id);
+            self.ended.push(OperationId::new(index, operation.generation));
             self.has_deferred = true;
         }
     }
@@ -419,12 +461,13 @@ impl Operations {
     /// Frees an operation that is in use, and returns it with whether its [`Extra`] must be taken.
     #[inline(always)]
     pub(super) fn free(&mut self, id: OperationId) -> (&mut Operation, bool) {
+        let operation = &mut self.operations[id.index() as usize];
+        operation.state = State::Free;
+        operation.generation = operation.generation.saturating_add(1);
         // A stopped peer can keep an old id alive for any time, so generations must not come round.
-        if id.generation < u32::MAX - 1 {
-            self.free.push(id.index);
+        if operation.generation < NonZeroU32::MAX {
+            self.free.push(id.index());
         }
-        let operation = &mut self.operations[id.index as usize];
-        (operation.state, operation.generation) = (State::Free, operation.generation + 1);
         let has_extra = operation.has_extra;
         (operation, has_extra)
     }
@@ -451,7 +494,7 @@ mod tests {
         let mut operations = Operations::default();
         let old = operations.begin(PeerId::NONE, Purpose::Plain);
         operations.free(old);
-        operations.operations[0].generation = u32::MAX - 3;
+        operations.operations[0].generation = NonZeroU32::new(u32::MAX - 3).unwrap();
         for _ in 0..8 {
             let new = operations.begin(PeerId::NONE, Purpose::Plain);
             assert!(operations.pending(old).is_none());

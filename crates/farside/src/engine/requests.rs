@@ -32,16 +32,18 @@ impl Engine {
         Some(self.free(id))
     }
 
+    /// As [`Self::take`], if the operation has succeeded and needs nothing more.
+    #[inline(always)]
+    pub(crate) fn take_plain(&mut self, id: OperationId) -> Option<Completion> {
+        let completion = self.operations.get(id).filter(|it| it.is_plain_success())?.completion();
+        self.operations.free(id);
+        Some(completion)
+    }
+
     #[inline(always)]
     fn free(&mut self, id: OperationId) -> Result<Completion> {
         let (operation, has_extra) = self.operations.free(id);
-        let mut completion = Completion {
-            value: operation.value,
-            tag: operation.label.tag,
-            source: operation.peer.0,
-            immediate: operation.immediate,
-            output: None,
-        };
+        let mut completion = operation.completion();
         let error = operation.error.take();
         if has_extra {
             completion.output = self.free_extra(id, error.is_some());
@@ -51,7 +53,7 @@ impl Engine {
 
     #[inline(never)]
     fn free_extra(&mut self, id: OperationId, has_failed: bool) -> Option<Box<Output>> {
-        let mut extra = self.operations.take_extra(id.index);
+        let mut extra = self.operations.take_extra(id.index());
         if let Some(deadline) = extra.deadline {
             self.operations.deadlines.remove(&(deadline, id));
         }
@@ -177,7 +179,7 @@ impl Engine {
             .is_some_and(|current| current.operation() == id);
         if operation.pins == 0 && !is_current {
             if operation.purpose == Purpose::Posted {
-                self.inbox.receives.remove(id.index);
+                self.inbox.receives.remove(id.index());
             } else if let Some(number) = operation.extras().held_back {
                 self.peers[peer].drop_held_back(number, &mut self.operations);
             }

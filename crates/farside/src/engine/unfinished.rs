@@ -68,7 +68,7 @@ impl Engine {
                 (
                     format!(
                         "a {what} of {} from {who}",
-                        tags(self.inbox.receives.pattern(id.index))
+                        tags(self.inbox.receives.pattern(id.index()))
                     ),
                     "a message",
                 )

@@ -135,7 +135,7 @@ impl Watches {
 
     /// Forgets a wait that has ended, in whatever way.
     pub(super) fn remove(&mut self, operation: OperationId) {
-        let Some((id, condition)) = self.conditions.remove(&operation.index) else { return };
+        let Some((id, condition)) = self.conditions.remove(&operation.index()) else { return };
         self.waits.remove(&(id, condition, operation));
         let position = self.positions[&id];
         self.words[position].waits -= 1;
@@ -250,7 +250,7 @@ impl Engine {
             Until::NotEqual(_) => Condition::Changed,
         };
         watches.waits.insert((word, condition, id));
-        watches.conditions.insert(id.index, (word, condition));
+        watches.conditions.insert(id.index(), (word, condition));
         if let Some(operation) = operations.get(id) {
             (operation.extra().listeners.is_watch, operation.value) = (true, seen);
         }

@@ -53,6 +53,12 @@ impl<'a, const WRITE: bool> Span<'a, WRITE> {
         Self { start, len, ..Self::EMPTY }
     }
 
+    /// The same bytes, for a plain copy. A call that is given this leaves `self` in registers.
+    #[inline(always)]
+    pub(crate) fn without_registry(self) -> Self {
+        Self { start: self.start, len: self.len, ..Self::EMPTY }
+    }
+
     /// All of a mapping, or nothing if it lacks the right to write.
     pub(crate) fn of_mapping(mapping: &'a Mapping) -> Self {
         let len = if WRITE && !mapping.is_writable() { 0 } else { mapping.len() };
@@ -240,9 +246,6 @@ impl<'a> SpanMut<'a> {
     /// Copies as many bytes as both spans have. They may overlap.
     #[inline(always)]
     pub(crate) fn copy_from(self, source: Span<'_>) {
-        type Move = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
-        static MOVE: Move = libc::memmove;
-
         let len = self.len.min(source.len);
         let (to, from) =
             (Self { len, registry: None, ..self }, Span { len, registry: None, ..source });
@@ -255,10 +258,20 @@ impl<'a> SpanMut<'a> {
             return to.store(len - 8, tail);
         }
         if len <= bulk::SHORT || !bulk::copy(to, from) {
-            let (to, from) = (to.start.as_ptr().cast(), from.start.as_ptr().cast());
-            // SAFETY: both spans have `len` bytes. The volatile read hides what is called from the optimiser.
-            unsafe { (&raw const MOVE).read_volatile()(to, from, len) };
+            to.memmove(from);
         }
+    }
+
+    /// As [`Self::copy_from`], by the C library whatever the length.
+    #[inline(always)]
+    pub(super) fn memmove(self, source: Span<'_>) {
+        type Move = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+        static MOVE: Move = libc::memmove;
+
+        let len = self.len.min(source.len);
+        let (to, from) = (self.start.as_ptr().cast(), source.start.as_ptr().cast());
+        // SAFETY: both spans have `len` bytes. The volatile read hides what is called from the optimiser.
+        unsafe { (&raw const MOVE).read_volatile()(to, from, len) };
     }
 
     /// Fills `self`, then `next`, from a non-blocking socket. Returns how many bytes came.

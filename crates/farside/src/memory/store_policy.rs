@@ -1,8 +1,9 @@
-//! Chooses how to write long pieces that another core is about to read.
+//! Chooses how to copy long pieces into shared memory, and out of it.
 //!
 //! Between cores that share a cache, plain stores are the fastest. Between those that do not, taking
-//! each line back from the reader costs several times as much as streaming through main memory.
-//! Threads and virtual CPUs move, so the writer keeps timing both ways.
+//! each line back from the reader costs several times as much as streaming through main memory. The
+//! C library's copy may overwrite lines without fetching them, which beats plain stores on some CPUs
+//! and is far slower on others. Threads and virtual CPUs move, so the writer keeps timing each way.
 
 use std::cell::Cell;
 use std::sync::atomic::{Ordering::SeqCst, fence};
@@ -16,36 +17,82 @@ use super::shared::{Span, SpanMut};
 const SHORTEST: usize = 2 << 10;
 /// After this many bytes a piece is timed, in each way by turns. No piece counts for more than a 64th.
 const PERIOD: usize = 1 << 20;
-/// Streaming starts once plain stores cost this many tenths of it. It also slows the reader.
+/// Streaming starts once the better of the other ways costs this many tenths of it. It also slows the reader.
 const START: u64 = 15;
-/// It stops below this many. While it lasts, plain stores find no line in any cache, and look worse.
+/// It stops below this many. While it lasts, the other ways find no line in any cache, and look worse.
 const STOP: u64 = 22;
+/// Some alignments alone make the library twenty times slower, which a median would miss. So one
+/// copy that costs this many times a plain one rules it out, until it has been timed so often again.
+const FAR_SLOWER: u64 = 4;
+const PROBATION: u8 = 16;
 
-/// One writer's experience with its readers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Way {
+    #[default]
+    Plain,
+    Library,
+    Streamed,
+}
+
+/// One thread's experience with its copies.
 #[derive(Debug, Default)]
 pub(crate) struct StorePolicy {
-    streams: Cell<bool>,
-    /// What has been written since the last timed piece, and whether that was streamed.
+    inward: Timings<3>,
+    /// These never stream, since the cost of that falls on the program's next read.
+    outward: Timings<2>,
+}
+
+/// The choice among the first `WAYS` ways.
+#[derive(Debug, Default)]
+struct Timings<const WAYS: usize> {
+    way: Cell<Way>,
+    /// What has been written since the last timed piece, and in which way that was.
     untimed: Cell<usize>,
-    last_streamed: Cell<bool>,
-    /// The last few costs of plain and of streamed stores, in nanoseconds a MiB.
-    costs: [Cell<[u32; 3]>; 2],
+    last_timed: Cell<Way>,
+    probation: Cell<u8>,
+    /// The last few costs of each way, in nanoseconds a MiB.
+    costs: [Cell<[u32; 3]>; 3],
 }
 
 impl StorePolicy {
+    /// Writes a piece that another core is about to read.
     #[inline(always)]
     pub(crate) fn copy(&self, to: SpanMut<'_>, from: Span<'_>) {
-        if from.len() < SHORTEST { to.copy_from(from) } else { self.copy_long(to, from) }
+        self.inward.copy(to, from);
+    }
+
+    /// Writes a piece that the program itself is about to read.
+    #[inline(always)]
+    pub(crate) fn copy_out(&self, to: SpanMut<'_>, from: Span<'_>) {
+        self.outward.copy(to, from);
     }
 
     /// As [`interleave()`], where the last copy is the one that another core reads.
     pub(crate) fn interleave<const N: usize>(&self, mut copies: [Move<'_>; N]) -> bool {
-        copies[N - 1].stream = self.streams.get();
-        let is_interleaved = !self.is_timing() && interleave(copies);
+        let way = self.inward.way.get();
+        copies[N - 1].stream = way == Way::Streamed;
+        let is_interleaved = way != Way::Library && !self.inward.is_due() && interleave(copies);
         if is_interleaved {
-            self.count(copies[N - 1].from.len());
+            self.inward.count(copies[N - 1].from.len());
         }
         is_interleaved
+    }
+
+    /// Whether the lines for a next piece of `len` should be fetched ahead. That would only hinder
+    /// the other ways, and would hide the cost of a piece that is timed.
+    #[inline(always)]
+    pub(crate) fn wants_lines(&self, len: usize) -> bool {
+        len < SHORTEST || self.inward.way.get() == Way::Plain && !self.inward.is_due()
+    }
+}
+
+impl<const WAYS: usize> Timings<WAYS> {
+    #[inline(always)]
+    fn copy(&self, to: SpanMut<'_>, from: Span<'_>) {
+        match from.len() {
+            ..SHORTEST => to.copy_from(from),
+            _ => self.copy_long(to.without_registry(), from.without_registry()),
+        }
     }
 
     #[inline(always)]
@@ -53,46 +100,54 @@ impl StorePolicy {
         self.untimed.update(|bytes| bytes + len.min(PERIOD / 64));
     }
 
-    /// Whether the lines for a next piece of `len` should be fetched ahead. That would only hinder
-    /// streaming, and would hide the cost of a piece that is timed.
     #[inline(always)]
-    pub(crate) fn wants_lines(&self, len: usize) -> bool {
-        len < SHORTEST || !self.streams.get() && !self.is_timing()
-    }
-
-    #[inline(always)]
-    fn is_timing(&self) -> bool {
+    fn is_due(&self) -> bool {
         self.untimed.get() >= PERIOD
     }
 
     #[inline(never)]
     fn copy_long(&self, to: SpanMut<'_>, from: Span<'_>) {
-        let copy = |streams| if streams { bulk::stream(to, from) } else { to.copy_from(from) };
-        if !self.is_timing() {
+        let copy = |way| match way {
+            Way::Plain => to.copy_from(from),
+            Way::Library => to.memmove(from),
+            Way::Streamed => bulk::stream(to, from),
+        };
+        if !self.is_due() {
             self.count(from.len());
-            return copy(self.streams.get());
+            return copy(self.way.get());
         }
         self.untimed.set(0);
-        self.last_streamed.update(|streamed| !streamed);
+        let ways = [Way::Plain, Way::Library, Way::Streamed];
+        self.last_timed.update(|way| ways[(way as usize + 1) % WAYS]);
         // Stores count once they have left the core.
         fence(SeqCst);
         let start = Instant::now();
-        copy(self.last_streamed.get());
+        copy(self.last_timed.get());
         fence(SeqCst);
         let cost = (start.elapsed().as_nanos() << 20) / from.len() as u128;
-        self.learn(self.last_streamed.get(), cost.try_into().unwrap_or(u32::MAX));
+        self.learn(self.last_timed.get(), cost.try_into().unwrap_or(u32::MAX));
     }
 
-    fn learn(&self, streamed: bool, cost: u32) {
-        self.costs[usize::from(streamed)].update(|[last, before, _]| [cost, last, before]);
+    fn learn(&self, way: Way, cost: u32) {
+        self.costs[way as usize].update(|[last, before, _]| [cost, last, before]);
         // The median passes over a copy that met an interrupt or a page fault.
-        let [plain, streamed] = self.costs.each_ref().map(|costs| {
+        let [plain, library, streamed] = self.costs.each_ref().map(|costs| {
             let mut costs = costs.get();
             costs.sort_unstable();
             u64::from(costs[1])
         });
-        let tenths = if self.streams.get() { STOP } else { START };
-        self.streams.set(streamed > 0 && plain * 10 > streamed * tenths);
+        if way == Way::Library {
+            let is_far_slower = plain > 0 && u64::from(cost) > FAR_SLOWER * plain;
+            self.probation
+                .update(|left| if is_far_slower { PROBATION } else { left.saturating_sub(1) });
+        }
+        let (cached, cost) = match self.probation.get() == 0 && (1..plain).contains(&library) {
+            true => (Way::Library, library),
+            false => (Way::Plain, plain),
+        };
+        let tenths = if self.way.get() == Way::Streamed { STOP } else { START };
+        let streams = streamed > 0 && cost * 10 > streamed * tenths;
+        self.way.set(if streams { Way::Streamed } else { cached });
     }
 }
 
@@ -100,16 +155,28 @@ impl StorePolicy {
 mod tests {
     use super::*;
 
+    /// The way after each round of timings, by its first letter. Streaming costs 50.
+    fn choices(costs: impl IntoIterator<Item = (u32, u32)>) -> String {
+        let timings = Timings::<3>::default();
+        let choose = |(plain, library)| {
+            timings.learn(Way::Plain, plain);
+            timings.learn(Way::Library, library);
+            timings.learn(Way::Streamed, 50);
+            ['p', 'l', 's'][timings.way.get() as usize]
+        };
+        costs.into_iter().map(choose).collect()
+    }
+
     #[test]
     fn it_follows_a_lasting_change_of_cost_and_no_single_outlier() {
-        let store_policy = StorePolicy::default();
-        let streams_after = |plain, streamed| {
-            store_policy.learn(false, plain);
-            store_policy.learn(true, streamed);
-            store_policy.streams.get()
-        };
-        let plain_costs = [50, 50, u32::MAX, 50, 50, 250, 250, 250, 50, 250, 250, 60, 60];
-        let choices = plain_costs.map(|plain| u8::from(streams_after(plain, 50)));
-        assert_eq!(choices, [0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 0]);
+        let costs = [50, 50, u32::MAX, 50, 50, 250, 250, 250, 50, 250, 250, 60, 60];
+        assert_eq!(choices(costs.map(|plain| (plain, 300))), "ppppppssssssp");
+    }
+
+    #[test]
+    fn one_very_slow_copy_rules_the_library_out_for_a_while() {
+        let costs = [30, 30, 30, 90, 30, 600].into_iter().chain([30; 17]);
+        let expected = format!("pllll{}ll", "p".repeat(PROBATION.into()));
+        assert_eq!(choices(costs.map(|library| (50, library))), expected);
     }
 }

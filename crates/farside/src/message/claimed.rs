@@ -193,9 +193,7 @@ fn start_claim<M: Mode>(worker: &Handle<M>, tag: Tag, source: PeerId) -> Request
 }
 
 fn begin_claim(engine: &mut Engine, tag: Tag, source: PeerId) -> Started {
-    engine
-        .receive_as(tag.pattern(USER_SPACE, source), Takes::Claim, Spans::One(Span::EMPTY))
-        .map(Some)
+    engine.receive_as(tag.pattern(USER_SPACE, source), Takes::Claim, Span::EMPTY).map(Some)
 }
 
 fn try_claim<M: Mode>(worker: &Handle<M>, tag: Tag, source: PeerId) -> Result<Option<Message<M>>> {

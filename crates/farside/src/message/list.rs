@@ -83,6 +83,6 @@ impl<M: Mode> Message<M> {
 
 fn begin_recv(tag: Tag, source: PeerId) -> impl FnOnce(&mut Engine, Spans<true>) -> Started {
     move |engine, sinks| {
-        engine.receive_as(tag.pattern(USER_SPACE, source), tag.takes, sinks).map(Some)
+        engine.receive_list(tag.pattern(USER_SPACE, source), tag.takes, sinks).map(Some)
     }
 }

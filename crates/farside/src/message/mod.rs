@@ -15,7 +15,6 @@ use crate::error::{Failed, Result};
 use crate::lend;
 use crate::memory::local::{Movable, Sink};
 use crate::memory::shared::SpanMut;
-use crate::memory::spans::Spans;
 use crate::protocol::matching::{Label, Pattern, USER_SPACE};
 use crate::request::Request;
 use crate::request::sealed::Finish;
@@ -136,13 +135,16 @@ pub(crate) fn recv<M: Mode>(
     {
         return Ok(Envelope::of(completion));
     }
-    lend::borrowed::<M, true>(worker, sink, |engine, sink| {
-        engine.receive_as(pattern, takes, Spans::One(sink)).map(Some)
-    })
+    lend::borrowed::<M, true>(
+        worker,
+        sink,
+        #[inline(always)]
+        |engine, sink| engine.receive_as(pattern, takes, sink).map(Some),
+    )
     .map(Envelope::of)
 }
 
-#[inline]
+#[inline(always)]
 pub(crate) fn start_recv<M: Mode, B: Movable + Sink>(
     worker: &Handle<M>,
     tag: Tag,
@@ -150,9 +152,12 @@ pub(crate) fn start_recv<M: Mode, B: Movable + Sink>(
     source: PeerId,
     buffer: B,
 ) -> Request<Received<B>, M> {
-    lend::sink(worker, buffer, |engine, sink| {
-        engine.receive_as(tag.pattern(space, source), tag.takes, Spans::One(sink)).map(Some)
-    })
+    lend::sink(
+        worker,
+        buffer,
+        #[inline(always)]
+        |engine, sink| engine.receive_as(tag.pattern(space, source), tag.takes, sink).map(Some),
+    )
 }
 
 pub(crate) fn probe<M: Mode>(worker: &Handle<M>, pattern: Pattern) -> Result<Option<Envelope>> {

@@ -1,5 +1,6 @@
 //! The one way in which the library starts a thread.
 
+use std::cell::Cell;
 use std::io;
 use std::thread::{Builder, JoinHandle};
 
@@ -17,5 +18,15 @@ pub(crate) fn spawn<T: Send + 'static>(
 ) -> io::Result<JoinHandle<T>> {
     // A thread inherits its mask. If it set its own, a signal could reach it first.
     let _blocked = BlockedSignals::all_but(&FAULTS);
-    Builder::new().name(name.into()).spawn(work)
+    Builder::new().name(name.into()).spawn(|| {
+        IS_BACKGROUND.set(true);
+        work()
+    })
+}
+
+thread_local!(static IS_BACKGROUND: Cell<bool> = const { Cell::new(false) });
+
+/// Whether the library has started the calling thread.
+pub(crate) fn is_background() -> bool {
+    IS_BACKGROUND.get()
 }

@@ -314,7 +314,7 @@ impl Link {
 
     #[inline(always)]
     pub(crate) fn send_whole(&mut self, header: Header, payload: Span<'_>) -> bool {
-        drive!(self, link => link.send_whole(header, payload))
+        drive!(self, link => link.send_whole(header, payload.without_registry()))
     }
 
     #[inline(always)]

@@ -42,7 +42,7 @@ impl<M: Mode> WorkerInner<M> {
 
     pub(crate) fn set_callback(&self, operation: OperationId, callback: M::Callback<M>) {
         M::with(&self.user_code, |code| {
-            let index = operation.index as usize;
+            let index = operation.index() as usize;
             code.callbacks.resize_with(code.callbacks.len().max(index + 1), || None);
             code.callbacks[index] = Some((operation, callback));
         });
@@ -96,7 +96,7 @@ pub(crate) fn run_calls<M: Mode>(worker: &Handle<M>) -> bool {
 
 fn complete<M: Mode>(worker: &Handle<M>, operation: OperationId) {
     let take = |code: &mut UserCode<M>| {
-        code.callbacks.get_mut(operation.index as usize)?.take_if(|(id, _)| *id == operation)
+        code.callbacks.get_mut(operation.index() as usize)?.take_if(|(id, _)| *id == operation)
     };
     if let Some((_, mut callback)) = M::with(&worker.user_code, take)
         && let Some(result) = worker.enter().ok().and_then(|mut engine| engine.take(operation))

@@ -7,10 +7,11 @@ use slab::Slab;
 
 use super::calls::run_calls;
 use super::{Handle, Keep, Keepable, Local, Mode};
-use crate::engine::completions::{Entry, Next};
+use crate::engine::completions::{Entry, Next, QueueId};
 use crate::engine::operations::OperationId;
 use crate::error::{Error, ErrorKind, Result};
 use crate::request::{Outcome, Request};
+use crate::sys::biased_lock::{BiasedLock, Guard};
 
 /// A set of one worker's requests, of any kinds, that gives an event of the user's type `E` for each
 /// as it ends. An event costs the same however many requests are pending.
@@ -38,8 +39,8 @@ use crate::request::{Outcome, Request};
 /// ```
 pub struct CompletionQueue<E, M: Mode = Local> {
     worker: Handle<M>,
-    number: u64,
-    sources: M::Cell<Slab<Source<E, M>>>,
+    id: QueueId,
+    sources: BiasedLock<Slab<Source<E, M>>>,
 }
 
 /// Where an entry's event comes from.
@@ -64,8 +65,8 @@ where
 
 impl<E, M: Mode> CompletionQueue<E, M> {
     pub(super) fn new(worker: &Handle<M>) -> Result<Self> {
-        let number = worker.enter()?.open_queue();
-        Ok(Self { worker: worker.clone(), number, sources: Slab::new().into() })
+        let id = worker.enter()?.open_queue();
+        Ok(Self { worker: worker.clone(), id, sources: BiasedLock::new(Slab::new(), true) })
     }
 
     /// Takes over a request. `event` is called with its outcome, by whoever takes it from the queue.
@@ -90,32 +91,35 @@ impl<E, M: Mode> CompletionQueue<E, M> {
     }
 
     fn operation_of<T: Outcome<M>>(&self, request: &Request<T, M>) -> Result<Option<OperationId>> {
-        if !request.is_of(&self.worker) {
+        if request.is_of_another(&self.worker) {
             let text = "the request is another worker's (make a completion queue for each worker)";
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
-        Ok(request.operation())
+        Ok(request.pending().map(|(_, operation)| operation))
     }
 
     fn add(&self, operation: Option<OperationId>, source: Source<E, M>) -> Result<()> {
-        // If it is refused, its destructor must run outside the engine.
-        let mut source = Some(source);
+        // If it is refused, its destructor runs after both of these.
         let mut engine = self.worker.enter()?;
+        let mut sources = self.sources()?;
         // Inside the engine, so that nobody takes the entry before it has its source.
-        M::with(&self.sources, |sources| {
-            engine.enqueue(Entry { queue: self.number, index: sources.vacant_key() }, operation)?;
-            source.take().map(|source| sources.insert(source));
-            Ok(())
-        })
+        engine.enqueue(Entry { queue: self.id, index: sources.vacant_key() }, operation)?;
+        sources.insert(source);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn sources(&self) -> Result<Guard<'_, Slab<Source<E, M>>>> {
+        self.sources.lock_often(|| Ok(()))
     }
 
     /// The next event, if a request has ended. It advances the worker, runs the handlers that are due, and never sleeps.
     pub fn try_next(&self) -> Result<Option<E>> {
         let mut engine = self.worker.enter()?;
-        let mut next = engine.dequeue(self.number);
+        let mut next = engine.dequeue(self.id);
         if !matches!(next, Next::Ended(_)) {
             engine.poll();
-            next = engine.dequeue(self.number);
+            next = engine.dequeue(self.id);
         }
         let has_calls = engine.has_calls();
         drop(engine);
@@ -165,11 +169,7 @@ impl<E, M: Mode> CompletionQueue<E, M> {
 
     /// How many events are still to be taken, whether their requests have ended or not.
     pub fn len(&self) -> usize {
-        // In a forked child the cell's lock may be held for good.
-        match self.worker.core.creator().is_here() {
-            true => M::with(&self.sources, |sources| sources.len()),
-            false => 0,
-        }
+        self.sources().map_or(0, |sources| sources.len())
     }
 
     /// Whether there is no event still to be taken.
@@ -178,17 +178,20 @@ impl<E, M: Mode> CompletionQueue<E, M> {
     }
 
     fn dequeue(&self) -> Result<Next> {
-        Ok(self.worker.enter()?.dequeue(self.number))
+        Ok(self.worker.enter()?.dequeue(self.id))
     }
 
     fn next_end(&self, even_if_empty: bool) -> Request<(), M> {
-        Request::start(&self.worker, (), |engine, ()| {
-            Ok(engine.await_entry(self.number, even_if_empty))
-        })
+        Request::start(
+            &self.worker,
+            (),
+            |engine, ()| Ok(engine.await_entry(self.id, even_if_empty)),
+        )
     }
 
     fn event(&self, index: usize) -> Option<E> {
-        match M::with(&self.sources, |sources| sources.remove(index)) {
+        let source = self.sources().ok()?.remove(index);
+        match source {
             Source::Event(event) => Some(event),
             Source::Request(mut request) => request.conclude(),
         }
@@ -197,7 +200,7 @@ impl<E, M: Mode> CompletionQueue<E, M> {
 
 impl<E, M: Mode> Drop for CompletionQueue<E, M> {
     fn drop(&mut self) {
-        _ = self.worker.enter().map(|mut engine| engine.close_queue(self.number));
+        _ = self.worker.enter().map(|mut engine| engine.close_queue(self.id));
     }
 }
 

@@ -18,7 +18,7 @@ use crate::sys::deadline::Deadline;
 /// How long a worker that is dropped waits for a silent peer to which it has sent nothing.
 const CLOSE_GRACE: Duration = Duration::from_secs(2);
 
-pub type Handle<M> = <M as Sharing>::Ptr<WorkerInner<M>>;
+pub type Handle<M> = <M as Sharing>::Handle<WorkerInner<M>>;
 
 #[expect(missing_debug_implementations, reason = "public only in name, for sealed traits")]
 pub struct WorkerInner<M: Mode> {
@@ -37,7 +37,7 @@ pub struct WorkerInner<M: Mode> {
 
 impl<M: Mode> WorkerInner<M> {
     pub(super) fn new(context: &Context) -> Result<Self> {
-        let core = context.engine(!M::IS_SHARED)?;
+        let core = context.engine()?;
         Ok(Self {
             owner: M::claim(&core),
             core,

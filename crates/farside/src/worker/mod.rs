@@ -262,6 +262,7 @@ impl<M: Mode> Clone for Worker<M> {
 impl<M: Mode> Drop for Worker<M> {
     fn drop(&mut self) {
         if self.0.workers.fetch_sub(1, AcqRel) == 1 {
+            M::end_reuse(&self.0);
             self.0.forget_user_code();
         }
     }

@@ -14,6 +14,7 @@ use crate::engine::{Core, Owner};
 use crate::lend::InFlight;
 use crate::message::Message;
 use crate::request::{Outcome, Pending, Request};
+use crate::sys::biased_lock::BiasedArc;
 use crate::sys::lock;
 
 /// Which threads may use a worker and all that comes from it: [`Local`] or [`Shared`].
@@ -94,6 +95,8 @@ pub(super) mod sealed {
     pub trait Sharing: Sized {
         const IS_SHARED: bool;
         type Ptr<T>: Deref<Target = T> + Clone + From<T> + Unpin;
+        /// The pointer to a worker, which each of its requests has.
+        type Handle<T>: Deref<Target = T> + Clone + From<T> + Unpin;
         type Cell<T>: From<T>;
         type Owner;
         type Handler<M: Mode>: DerefMut<Target: FnMut(Message<M>)>;
@@ -104,6 +107,17 @@ pub(super) mod sealed {
         fn claim(core: &Core) -> Self::Owner;
         fn owner(owner: &Self::Owner) -> Option<&Owner>;
 
+        /// See [`BiasedArc`].
+        #[inline(always)]
+        fn reuse<T>(handle: &Self::Handle<T>) -> Self::Handle<T> {
+            handle.clone()
+        }
+
+        #[inline(always)]
+        fn release<T>(_: Self::Handle<T>) {}
+
+        fn end_reuse<T>(_: &Self::Handle<T>) {}
+
         /// Calls on one cell must not nest.
         fn with<T, R>(cell: &Self::Cell<T>, work: impl FnOnce(&mut T) -> R) -> R;
     }
@@ -111,6 +125,7 @@ pub(super) mod sealed {
     impl Sharing for Local {
         const IS_SHARED: bool = false;
         type Ptr<T> = Rc<T>;
+        type Handle<T> = Rc<T>;
         type Cell<T> = RefCell<T>;
         type Owner = Owner;
         type Handler<M: Mode> = Box<dyn FnMut(Message<M>)>;
@@ -135,6 +150,7 @@ pub(super) mod sealed {
     impl Sharing for Shared {
         const IS_SHARED: bool = true;
         type Ptr<T> = Arc<T>;
+        type Handle<T> = BiasedArc<T>;
         type Cell<T> = Mutex<T>;
         type Owner = ();
         type Handler<M: Mode> = Box<dyn FnMut(Message<M>) + Send>;
@@ -146,6 +162,20 @@ pub(super) mod sealed {
         #[inline(always)]
         fn owner((): &()) -> Option<&Owner> {
             None
+        }
+
+        #[inline(always)]
+        fn reuse<T>(handle: &BiasedArc<T>) -> BiasedArc<T> {
+            handle.reuse()
+        }
+
+        #[inline(always)]
+        fn release<T>(handle: BiasedArc<T>) {
+            handle.release();
+        }
+
+        fn end_reuse<T>(handle: &BiasedArc<T>) {
+            handle.end_reuse();
         }
 
         #[inline]

@@ -4,9 +4,9 @@
 //! task, the driver, polls the worker between the turns of the others. It also runs handlers and callbacks.
 
 use std::future::poll_fn;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Weak};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
@@ -14,7 +14,7 @@ use tokio::runtime::{self, RuntimeFlavor};
 
 use super::calls::run_calls;
 use super::wait::SPIN;
-use super::{Mode, Shared, Worker, WorkerInner};
+use super::{Handle, Mode, Shared, Worker, WorkerInner};
 use crate::context::Context;
 use crate::engine::Entered;
 use crate::engine::operations::OperationId;
@@ -55,7 +55,7 @@ impl Context {
             is_wanted: AtomicBool::new(false),
             outsider: Mutex::new(None),
         });
-        runtime.spawn(drive(Arc::downgrade(&worker.0)));
+        runtime.spawn(drive(worker.0.downgrade()));
         Ok(worker)
     }
 }
@@ -122,11 +122,11 @@ impl<M: Mode> WorkerInner<M> {
     }
 }
 
-async fn drive(worker: Weak<WorkerInner<Shared>>) {
+async fn drive(worker: impl Fn() -> Option<Handle<Shared>>) {
     let waker = poll_fn(|task| Poll::Ready(task.waker().clone())).await;
     let mut idle_since = Instant::now();
     // A handler's panic is its message's problem, as a task's is its own.
-    while let Some(outcome) = worker.upgrade().map(|worker| {
+    while let Some(outcome) = worker().map(|worker| {
         let turn = || take_turn(&worker, &mut idle_since, &waker);
         std::panic::catch_unwind(std::panic::AssertUnwindSafe(turn))
     }) {
@@ -142,11 +142,7 @@ async fn drive(worker: Weak<WorkerInner<Shared>>) {
 }
 
 /// True if the driver may sleep until it is woken.
-fn take_turn(
-    worker: &Arc<WorkerInner<Shared>>,
-    idle_since: &mut Instant,
-    waker: &Waker,
-) -> Result<bool> {
+fn take_turn(worker: &Handle<Shared>, idle_since: &mut Instant, waker: &Waker) -> Result<bool> {
     let mut is_busy = worker.driver.get().is_some_and(|it| it.is_wanted.swap(false, Relaxed));
     let mut has_woken = false;
     for _ in 0..worker.quick_looks().min(POLLS_PER_TURN) {

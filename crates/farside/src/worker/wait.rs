@@ -130,6 +130,22 @@ pub(crate) fn wait_for<M: Mode, T>(
     }
 }
 
+/// Waits for an operation, and takes its result.
+#[inline(never)]
+pub(crate) fn finish<M: Mode>(
+    worker: &Handle<M>,
+    operation: OperationId,
+    mut pace: Pace,
+) -> Result<Result<Completion>> {
+    loop {
+        if let Some(result) =
+            wait_for::<M, _>(worker, &mut pace, operation, |engine| engine.take(operation))?
+        {
+            return Ok(result);
+        }
+    }
+}
+
 /// Advances the engine until `look` finds something. `None` when it is time to sleep.
 #[inline(always)]
 pub(crate) fn poll_until<M: Mode, T>(
@@ -263,17 +279,12 @@ impl<'a, M: Mode> Abandon<'a, M> {
     }
 
     /// Leaves the engine, if the caller is inside, and waits for the operation.
-    #[inline(never)]
-    pub(crate) fn finish(self, engine: Option<Entered<'_>>, mut pace: Pace) -> Result<Completion> {
+    #[inline(always)]
+    pub(crate) fn finish(self, engine: Option<Entered<'_>>, pace: Pace) -> Result<Completion> {
         drop(engine);
-        loop {
-            if let Some(result) =
-                wait_for::<M, _>(self.0, &mut pace, self.1, |engine| engine.take(self.1))?
-            {
-                std::mem::forget(self);
-                return result;
-            }
-        }
+        let result = finish::<M>(self.0, self.1, pace)?;
+        std::mem::forget(self);
+        result
     }
 }
 

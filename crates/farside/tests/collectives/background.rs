@@ -229,6 +229,47 @@ fn a_plan_and_a_repeated_blocking_call_allocate_nothing() {
 }
 
 #[test]
+fn started_messages_on_a_teams_worker_allocate_nothing() {
+    let job = team_job(|team| {
+        let other = team.endpoint(1 - team.rank()).unwrap();
+        let mut buffers = [(); 4].map(|()| vec![7u8; 24]);
+        let mut exchange = || {
+            let [first, second, third, fourth] = std::mem::take(&mut buffers);
+            let receives = [other.start_recv(1, first), other.start_recv(2, second)];
+            team.barrier().unwrap();
+            let sends = [other.start_send(2, third), other.start_send(1, fourth)];
+            let [first, second] = receives.map(|it| it.wait().unwrap().buffer);
+            let [third, fourth] = sends.map(|it| it.wait().unwrap());
+            buffers = [first, second, third, fourth];
+        };
+        (0..500).for_each(|_| exchange());
+        let before = ALLOCATIONS.get();
+        (0..1000).for_each(|_| exchange());
+        let made = ALLOCATIONS.get() - before;
+        assert!(made < 100, "1000 exchanges allocated {made} times");
+    });
+    job.on(Layout::Shm).run(2);
+}
+
+#[test]
+fn a_plan_that_a_failed_team_refuses_does_not_report_its_last_success() {
+    let job = team_job(|team| {
+        let sum = Collective::allreduce(Op::Sum);
+        let mut plans = [1, 100_000].map(|len| team.plan_in_place(&sum, vec![1u8; len]).unwrap());
+        for plan in &mut plans {
+            plan.start().and_then(|()| plan.wait()).unwrap();
+        }
+        let other = team.endpoint(1 - team.rank()).unwrap();
+        other.send(0, &[0u8; 0]).and_then(|()| other.recv(0, &mut [0u8; 0])).unwrap();
+        team.abort("a test");
+        for plan in &mut plans {
+            assert!(plan.start().is_err() && plan.wait().is_err());
+        }
+    });
+    job.on(Layout::Shm).run(2);
+}
+
+#[test]
 fn started_calls_and_counts_that_keep_changing_allocate_nothing() {
     let job = team_job(|team| {
         let (me, mut step) = (team.rank(), 0);

@@ -48,7 +48,9 @@ impl Exchange {
     #[inline(always)]
     pub fn begin(&mut self, pairs: impl Iterator<Item = Pair>) {
         self.pairs.clear();
-        self.pairs.extend(pairs);
+        for pair in pairs {
+            self.pairs.push(pair);
+        }
     }
 
     /// As [`Round::advance`]. The buffers must lie apart, unless the rank's stream is short.
@@ -75,10 +77,11 @@ impl Exchange {
         Ok(1 + self.windows as u64)
     }
 
-    /// The blocks of the rank's stream.
+    /// A block of the rank's stream.
     #[inline(always)]
-    fn outgoing(&self, me: usize) -> impl Iterator<Item = Block> {
-        self.pairs[me + 1..].iter().chain(&self.pairs[..me]).map(|pair| pair.sent)
+    fn outgoing(&self, me: usize, index: usize) -> Block {
+        let member = me + 1 + index;
+        self.pairs[member.checked_sub(self.pairs.len()).unwrap_or(member)].sent
     }
 
     #[inline(always)]
@@ -90,30 +93,30 @@ impl Exchange {
         stage: &mut Stage,
     ) -> Result<(), Awaited> {
         let (me, readers) = (first.segment.me, first.segment.members - 1);
-        let total: usize = self.outgoing(me).map(|block| block.len).sum();
+        let total: usize = self.pairs.iter().map(|pair| pair.sent.len).sum();
+        let total = total - self.pairs[me].sent.len;
         let (head, len) = (first.segment.slot(me, first.round, true), 4 * readers + total);
         let mut left = total;
-        if len > FRAGMENT {
-            self.own_windows = total.div_ceil(FRAGMENT);
-            return first.post(stage, (8 * readers).max(INLINE + 1), |slot| {
-                for (index, block) in self.outgoing(me).enumerate() {
-                    slot.skip(8 * index).copy_from(Span::of(&(left as u64).to_ne_bytes()));
-                    left -= block.len;
-                }
-                write_entry(head, 0, LONG);
-            });
-        }
-        self.own_windows = 0;
-        first.post(stage, len, |slot| {
-            self.outgoing(me).enumerate().for_each(|(index, block)| {
+        let is_long = len > FRAGMENT;
+        let posted = if is_long { (8 * readers).max(INLINE + 1) } else { len };
+        let Some(slot) = first.claim(*stage, posted)? else { return Ok(()) };
+        for index in 0..readers {
+            let block = self.outgoing(me, index);
+            if is_long {
+                slot.skip(8 * index).copy_from(Span::of(&(left as u64).to_ne_bytes()));
+            } else {
                 write_entry(slot, index, left as u32);
                 first.stores.copy(slot.skip(len - left), block.of(input));
-                left -= block.len;
-            });
-            write_entry(head, 0, total as u32);
-        })?;
+            }
+            left -= block.len;
+        }
+        write_entry(head, 0, if is_long { LONG } else { total as u32 });
+        first.publish(stage, posted);
+        self.own_windows = if is_long { total.div_ceil(FRAGMENT) } else { 0 };
         let own = self.pairs[me];
-        own.received.of(output).copy_from(own.sent.of(input));
+        if !is_long {
+            own.received.of(output).copy_from(own.sent.of(input));
+        }
         Ok(())
     }
 
@@ -202,7 +205,7 @@ impl Exchange {
             let mut results = reads.chain(kept);
             if writes {
                 let (slot, mut end) = (segment.slot(me, round(time), false), 0);
-                for block in self.outgoing(me) {
+                for block in (0..segment.members - 1).map(|index| self.outgoing(me, index)) {
                     if let Some((in_slot, part)) = overlap(time, end, block) {
                         post_beside(stores, in_slot.of(slot), part.of(input), &mut results);
                     }
@@ -210,7 +213,7 @@ impl Exchange {
                 }
                 segment.publish(round(time), digest);
             }
-            results.for_each(copy_result);
+            results.for_each(|result| copy_result(stores, result));
             behind.inspect(|behind| segment.release(round(behind + 1)));
             *stage += 1;
             if first.end.is_some_and(|end| Instant::now() >= end) {
@@ -258,10 +261,10 @@ fn post_beside<'a>(
     };
     if !is_done {
         stores.copy(to, from);
-        beside.into_iter().flatten().for_each(copy_result);
+        beside.into_iter().flatten().for_each(|result| copy_result(stores, result));
     }
 }
 
-fn copy_result(Move { to, from, stream }: Move<'_>) {
-    if stream { bulk::stream(to, from) } else { to.copy_from(from) }
+fn copy_result(stores: &StorePolicy, Move { to, from, stream }: Move<'_>) {
+    if stream { bulk::stream(to, from) } else { stores.copy_out(to, from) }
 }

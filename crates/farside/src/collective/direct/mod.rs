@@ -97,16 +97,9 @@ impl Round<'_> {
         buffers: Buffers,
         stage: &mut Stage,
     ) -> Result<(), Awaited> {
-        let Short { kind, root, reduction, len, .. } = short;
+        let (Short { kind, reduction, .. }, root, len) = (short, short.root(), short.len());
         let Buffers { input, output, in_place } = buffers;
         let (me, members, layout) = (self.segment.me, self.segment.members, Equal(len));
-        let post_slices = |stage| {
-            let parts = [input.first(me * len), input.skip((me + 1) * len)];
-            self.post(stage, len * (members - 1), |slot| {
-                self.stores.copy(slot, parts[0]);
-                self.stores.copy(slot.skip(me * len), parts[1]);
-            })
-        };
         match kind {
             Kind::Broadcast if me == root => {
                 self.post_copy(stage, input)?;
@@ -136,7 +129,7 @@ impl Round<'_> {
                 }
             }
             Kind::ReduceScatter => {
-                post_slices(stage)?;
+                self.post_slices(stage, input, len)?;
                 self.expect_all()?;
                 let mut own = layout.block(me).of(input);
                 let to = if in_place { layout.block(me).of(output) } else { output };
@@ -150,7 +143,7 @@ impl Round<'_> {
             Kind::Gather | Kind::Allgather => self.gather(short, layout, buffers, stage)?,
             Kind::Scatter => self.scatter(short, layout, buffers, stage)?,
             Kind::Alltoall => {
-                post_slices(stage)?;
+                self.post_slices(stage, input, len)?;
                 if !in_place {
                     layout.block(me).of(output).copy_from(input.skip(me * len));
                 }
@@ -160,7 +153,9 @@ impl Round<'_> {
                 }
             }
             _ => {
-                self.post(stage, 0, |_| {})?;
+                if self.claim(*stage, 0)?.is_some() {
+                    self.publish(stage, 0);
+                }
                 self.expect_all()?;
             }
         }
@@ -196,12 +191,12 @@ impl Round<'_> {
     #[inline(always)]
     fn gather(
         &self,
-        Short { kind, root, .. }: Short,
+        short: Short,
         layout: impl Layout,
         Buffers { input, output, in_place }: Buffers,
         stage: &mut Stage,
     ) -> Result<(), Awaited> {
-        let me = self.segment.me;
+        let (me, kind, root) = (self.segment.me, short.kind, short.root());
         if kind == Kind::Gather && me != root {
             return self.post_copy(stage, input);
         }
@@ -222,22 +217,24 @@ impl Round<'_> {
     #[inline(always)]
     fn scatter(
         &self,
-        Short { root, len: stride, .. }: Short,
+        short: Short,
         layout: impl Layout,
         Buffers { input, output, in_place }: Buffers,
         stage: &mut Stage,
     ) -> Result<(), Awaited> {
         let (me, members) = (self.segment.me, self.segment.members);
+        let (root, stride) = (short.root(), short.len());
         if me != root {
             self.expect(root)?;
             output.copy_from(self.slice(root, stride));
             return Ok(());
         }
-        self.post(stage, stride * (members - 1), |slot| {
+        if let Some(slot) = self.claim(*stage, stride * (members - 1))? {
             for (member, block) in layout.others(me, members) {
                 self.stores.copy(slot.skip(slice_position(me, member) * stride), block.of(input));
             }
-        })?;
+            self.publish(stage, stride * (members - 1));
+        }
         if !in_place {
             output.copy_from(layout.block(me).of(input));
         }
@@ -267,26 +264,44 @@ impl Round<'_> {
 
     #[inline(always)]
     fn post_copy(&self, stage: &mut Stage, data: Span<'_>) -> Result<(), Awaited> {
-        self.post(stage, data.len(), |slot| self.stores.copy(slot, data))
-    }
-
-    /// Has `fill` write `len` bytes to the rank's slot, unless it has already.
-    #[inline(always)]
-    fn post(
-        &self,
-        stage: &mut Stage,
-        len: usize,
-        fill: impl FnOnce(SpanMut<'_>),
-    ) -> Result<(), Awaited> {
-        if *stage == 0 {
-            let (round, inline) = (self.round, len <= INLINE);
-            self.wait(Awaited::Room { round, inline })?;
-            fill(self.segment.slot(self.segment.me, round, inline));
-            self.segment.publish(round, self.digest);
-            self.segment.prefetch(round + 1, len, self.stores);
-            *stage = 1;
+        if let Some(slot) = self.claim(*stage, data.len())? {
+            self.stores.copy(slot, data);
+            self.publish(stage, data.len());
         }
         Ok(())
+    }
+
+    /// Posts the blocks of `len` bytes that are for the others.
+    #[inline(always)]
+    fn post_slices(&self, stage: &mut Stage, input: Span<'_>, len: usize) -> Result<(), Awaited> {
+        let (own, posted) = (self.segment.me * len, (self.segment.members - 1) * len);
+        if let Some(slot) = self.claim(*stage, posted)? {
+            for (at, part) in [(0, input.first(own)), (own, input.skip(own + len))] {
+                if !part.is_empty() {
+                    self.stores.copy(slot.skip(at), part);
+                }
+            }
+            self.publish(stage, posted);
+        }
+        Ok(())
+    }
+
+    /// The rank's slot for `len` bytes, unless it has posted already.
+    #[inline(always)]
+    fn claim(&self, stage: Stage, len: usize) -> Result<Option<SpanMut<'_>>, Awaited> {
+        if stage > 0 {
+            return Ok(None);
+        }
+        let (round, inline) = (self.round, len <= INLINE);
+        self.wait(Awaited::Room { round, inline })?;
+        Ok(Some(self.segment.slot(self.segment.me, round, inline)))
+    }
+
+    #[inline(always)]
+    fn publish(&self, stage: &mut Stage, len: usize) {
+        self.segment.publish(self.round, self.digest);
+        self.segment.prefetch(self.round + 1, len, self.stores);
+        *stage = 1;
     }
 
     #[inline(always)]

@@ -16,17 +16,21 @@ use crate::memory::shared::Span;
 /// the compiler forgets at a lock what it knew of memory.
 #[derive(Clone, Copy)]
 pub(in crate::collective) struct Short {
-    pub signature: Signature,
     pub(super) kind: Kind,
-    pub(super) root: usize,
+    root: u16,
     pub(super) reduction: Option<(ElementType, Op)>,
     /// The bytes of a block, or of the longest if all ranks give the same counts.
-    pub(super) len: usize,
+    len: u32,
 }
 
 impl Short {
     #[inline(always)]
-    pub fn of(recipe: &Recipe, buffers: &Buffers, rank: usize, size: usize) -> Option<Self> {
+    pub fn of(
+        recipe: &Recipe,
+        buffers: &Buffers,
+        rank: usize,
+        size: usize,
+    ) -> Option<(Self, Signature)> {
         if recipe.unit == 0 || recipe.unit > INLINE || recipe.root >= size {
             return None;
         }
@@ -42,7 +46,17 @@ impl Short {
                 (len, recipe.signature_for(len))
             }
         };
-        Some(Self { signature, kind, root, reduction, len })
+        Some((Self { kind, root: root as u16, reduction, len: len as u32 }, signature))
+    }
+
+    #[inline(always)]
+    pub(super) fn root(self) -> usize {
+        self.root.into()
+    }
+
+    #[inline(always)]
+    pub(super) fn len(self) -> usize {
+        self.len as usize
     }
 }
 
@@ -320,7 +334,7 @@ mod tests {
             };
             let recipe = &collective.recipe;
             let checked = recipe.shape(&buffers, rank, size).map(|shape| recipe.signature(&shape));
-            let taken = Short::of(recipe, &buffers, rank, size).map(|short| short.signature);
+            let taken = Short::of(recipe, &buffers, rank, size).map(|(_, signature)| signature);
             assert_eq!(taken, checked.ok(), "{recipe:?} on {buffers:?}, rank {rank} of {size}");
             valid[form] += usize::from(taken.is_some());
         }

@@ -63,7 +63,7 @@ impl<'a> Memory<'a> {
         match to.area {
             Area::Slot { .. } => self.stores.copy(target, source),
             _ if stream => bulk::stream(target, source),
-            _ => target.copy_from(source),
+            _ => self.stores.copy_out(target, source),
         }
     }
 

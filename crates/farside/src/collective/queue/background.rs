@@ -2,7 +2,8 @@
 //!
 //! It steps in a moment after a call has started, so a caller that waits at once does the work
 //! itself, and costs no wake-up. While calls keep starting, it looks at intervals, and leaves the
-//! queue's lock alone unless a call has stayed from one look to the next.
+//! queue's lock alone unless a call has stayed from one look to the next. The intervals grow while
+//! callers do all the work, since each look takes the CPU from one of them.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -11,7 +12,9 @@ use std::time::{Duration, Instant};
 
 use super::{EMPTY, Queue};
 use crate::collective::executor::{Blocked, Turn};
-use crate::collective::tuning::{LINGER, LONGEST_SLEEP, SLOWEST_LOOK, TAKEOVER, TURN};
+use crate::collective::tuning::{
+    LINGER, LONGEST_SLEEP, SLOWEST_LOOK, SLOWEST_TAKEOVER, TAKEOVER, TURN,
+};
 use crate::engine::operations::OperationId;
 use crate::worker::wait::{Pace, watch_until};
 
@@ -21,12 +24,15 @@ struct LastLook {
     issued: u64,
     /// The executor's count, and when it changed.
     last_move: (u64, Instant),
+    interval: Duration,
 }
 
 impl Queue {
     pub(super) fn start_task(self: &Arc<Self>) {
-        let (queue, mut last) =
-            (self.clone(), LastLook { issued: 0, last_move: (0, Instant::now()) });
+        let (queue, mut last) = (
+            self.clone(),
+            LastLook { issued: 0, last_move: (0, Instant::now()), interval: TAKEOVER },
+        );
         self.task.start(move |waker| queue.look(waker, &mut last));
     }
 
@@ -66,16 +72,26 @@ impl Queue {
     /// Says when to come back.
     fn look(&self, waker: &Waker, last: &mut LastLook) -> Option<Duration> {
         let overdue = self.overdue.swap(0, SeqCst);
-        let pause = match self.oldest.load(SeqCst) < overdue.max(last.issued) {
+        let is_unattended = self.waiters.load(SeqCst) == 0;
+        let is_due = is_unattended && self.oldest.load(SeqCst) < overdue.max(last.issued);
+        let issued = self.comm.log.issued();
+        let is_needless = !is_due && overdue != 0 && issued != last.issued;
+        if is_needless {
+            // Tells callers that the next look is scheduled.
+            self.overdue.fetch_max(1, SeqCst);
+        }
+        last.interval =
+            if is_needless { (last.interval * 2).min(SLOWEST_TAKEOVER) } else { TAKEOVER };
+        let pause = match is_due {
             true => self.serve(waker, &mut last.last_move),
-            false => (!self.is_empty() && self.waiters.load(SeqCst) == 0).then_some(TAKEOVER),
+            false => (!self.is_empty() && is_unattended).then_some(TAKEOVER),
         };
         last.issued = self.comm.log.issued();
         if self.is_empty() && self.is_closed.load(SeqCst) {
             self.task.stop();
         }
         // A call that is starting may have counted on this look, and not be visible to it yet.
-        pause.into_iter().chain((overdue != 0).then_some(TAKEOVER)).min()
+        pause.into_iter().chain((overdue != 0).then_some(last.interval)).min()
     }
 
     /// Takes one turn, and says when to come back.

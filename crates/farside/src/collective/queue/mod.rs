@@ -101,6 +101,9 @@ pub(super) struct Compiled {
     schedule: Arc<Schedule>,
 }
 
+/// A call that is checked, and takes the direct path.
+pub(super) type Direct = (Short, Signature);
+
 /// What came of trying a call on the direct path.
 pub(super) enum Attempt<'a> {
     Ended,
@@ -146,17 +149,17 @@ impl Queue {
 
     /// `None` unless the call is valid, and one that the direct path takes.
     #[inline(always)]
-    pub(super) fn direct(&self, recipe: &Recipe, buffers: &Buffers) -> Option<(&Segment, Short)> {
+    pub(super) fn direct(&self, recipe: &Recipe, buffers: &Buffers) -> Option<Direct> {
         let is_free = self.direct_kinds >> recipe.kind as u16 & 1 == 1;
         let segment = self.comm.segment.as_ref().filter(|_| is_free)?;
-        Some((segment, Short::of(recipe, buffers, segment.me, segment.members)?))
+        Short::of(recipe, buffers, segment.me, segment.members)
     }
 
     /// Takes a direct call as far as it goes, unless others are before it.
     #[inline(always)]
     pub(super) fn attempt(
         &self,
-        (segment, short): (&Segment, Short),
+        (short, signature): Direct,
         recipe: &Recipe,
         buffers: Buffers,
         patience: Patience,
@@ -164,14 +167,17 @@ impl Queue {
         let (comm, lists) = (&self.comm, Lists::of(recipe));
         let mut state = self.lock_often()?;
         let number = comm.log.issued();
-        if state.calls.is_empty() && comm.log.allows(number) {
-            let (digest, mut stage) = (short.signature.after(state.digest), 0);
+        if state.calls.is_empty()
+            && comm.log.allows(number)
+            && let Some(segment) = &comm.segment
+        {
+            let (digest, mut stage) = (signature.after(state.digest), 0);
             let (executor, call) = (&mut state.executor, (short, lists, digest));
             if executor
                 .advance_direct((comm, segment), call, buffers, &mut stage, (patience, None))
                 .is_ok()
             {
-                self.record(&mut state, number, short.signature, lists);
+                self.record(&mut state, number, signature, lists);
                 comm.log.finish(number);
                 return Ok(Attempt::Ended);
             }
@@ -185,13 +191,13 @@ impl Queue {
     pub(super) fn defer(
         &self,
         mut state: Locked<'_>,
-        short: Short,
+        (short, signature): Direct,
         recipe: &Recipe,
         buffers: Buffers<'static>,
     ) -> Result<u64> {
         let number = self.comm.log.issued();
         self.comm.admit(number)?;
-        let digest = self.record(&mut state, number, short.signature, Lists::of(recipe));
+        let digest = self.record(&mut state, number, signature, Lists::of(recipe));
         let (counts, displacements) = (recipe.counts.clone(), recipe.displacements.clone());
         let work = Work::Direct { short, counts, displacements };
         self.push(&mut state, Call { number, digest, buffers, unit: recipe.unit, work });

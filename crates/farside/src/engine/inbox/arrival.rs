@@ -1,10 +1,9 @@
 //! The first frame of a message.
 
-use super::delivery::match_up;
 use super::{Body, Inbox, Waiting};
 use crate::engine::operations::Operations;
-use crate::engine::peer::PeerId;
 use crate::engine::peer::payload::Target;
+use crate::engine::peer::{Counters, PeerId};
 use crate::engine::peers::Peers;
 use crate::error::{Error, Result};
 use crate::memory::shared::Span;
@@ -41,23 +40,28 @@ impl Inbox {
         if receive.is_none() && may_leave && is_tagged {
             return Ok(Eager::Left);
         }
-        peers[id].offers.window.charge(cost(len))?;
-        let arrival = self.count_arrival(id, len, peers);
+        let peer = &mut peers[id];
+        peer.offers.window.charge(cost(len))?;
+        let arrival = self.count_arrival(&mut peer.counters, len);
         let Some((index, sink)) = receive.and_then(|it| Some((it, operations.room_for(it, len)?)))
         else {
             return self.keep_eager(id, header, bytes, arrival, peers, operations);
         };
         self.receives.remove(index);
-        self.free_credit(id, cost(len), peers);
-        let (receive, immediate) = (operations.id_at(index), Heading::immediate_of_eager(&header));
-        match_up(receive, label, immediate, len, arrival, operations)
-            .into_iter()
-            .for_each(|it| it.filled = len);
+        if let Some(credit @ 1..) = peer.offers.window.free(cost(len)) {
+            peers.send_credit(id, credit, 0);
+        }
+        let operation = operations.at(index);
+        operation.match_up(label, Heading::immediate_of_eager(&header), len, arrival);
+        operation.filled = len;
         if bytes.len() < len {
+            let receive = operations.id_at(index);
+            operations.tie(receive, id);
             return Ok(Eager::Partial(Target::Operation(receive, Spans::One(sink), 0, None)));
         }
         sink.copy_from(bytes);
-        operations.finish_part(receive);
+        operation.peer = id;
+        operations.end_at(index);
         Ok(Eager::Taken)
     }
 
@@ -114,7 +118,7 @@ impl Inbox {
             }
             _ => {}
         }
-        let arrival = self.count_arrival(id, offer.header.len() + offer.len, peers);
+        let arrival = self.count_arrival(&mut peers[id].counters, offer.header.len() + offer.len);
         let message = Waiting::new(offer.heading, id, offer.len, arrival, Body::Offer(offer.id));
         let number =
             self.store(Waiting { charge, header: offer.header.to_vec(), ..message }, operations);
@@ -127,8 +131,7 @@ impl Inbox {
     }
 
     #[inline(always)]
-    fn count_arrival(&mut self, id: PeerId, len: usize, peers: &mut Peers) -> u64 {
-        let counters = &mut peers[id].counters;
+    fn count_arrival(&mut self, counters: &mut Counters, len: usize) -> u64 {
         counters.messages_received += 1;
         counters.bytes_received = counters.bytes_received.wrapping_add(len as u64);
         self.arrivals += 1;

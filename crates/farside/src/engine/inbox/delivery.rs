@@ -1,16 +1,14 @@
 //! Giving a waiting message to its receive, or a reply to its call.
 
 use super::{Body, Inbox, Waiting};
-use crate::engine::operations::{
-    Operation, OperationId, Operations, Orphan, Output, Purpose, Takes,
-};
+use crate::engine::operations::{OperationId, Operations, Orphan, Output, Purpose, Takes};
 use crate::engine::peer::PeerId;
 use crate::engine::peers::Peers;
 use crate::error::{Error, ErrorKind};
 use crate::memory::shared::Span;
 use crate::protocol::frame::{Header, Refusal};
 use crate::protocol::heading::Class;
-use crate::protocol::matching::{Label, Messages};
+use crate::protocol::matching::Messages;
 
 impl Inbox {
     pub(in crate::engine) fn deliver(
@@ -22,11 +20,12 @@ impl Inbox {
     ) {
         let message @ &Waiting { heading, len, arrival, .. } = &self.waiting[number as usize];
         let immediate = heading.immediate.filter(|_| heading.class == Class::Tagged);
-        let Some(operation) =
-            match_up(receive, message.label(), immediate, len, arrival, operations)
-        else {
+        let label = message.label();
+        operations.tie(receive, PeerId(label.source));
+        let Some(operation) = operations.pending(receive) else {
             return self.discard(number, peers, operations);
         };
+        operation.match_up(label, immediate, len, arrival);
         let sinks = operation.sinks();
         operation.filled = 0;
         match operation.takes {
@@ -108,24 +107,6 @@ fn end_wait_for_reply(call: u64, peer: PeerId, operations: &mut Operations) -> O
     let call =
         operations.pending(id).filter(|it| (it.purpose, it.peer) == (Purpose::Call, peer))?;
     std::mem::take(&mut call.extra().awaits_reply).then_some(id)
-}
-
-/// Tells a receive what message it has.
-#[inline(always)]
-pub(super) fn match_up(
-    id: OperationId,
-    label: Label,
-    immediate: Option<u64>,
-    len: usize,
-    arrival: u64,
-    operations: &mut Operations,
-) -> Option<&mut Operation> {
-    operations.tie(id, PeerId(label.source));
-    let operation = operations.pending(id)?;
-    (operation.purpose, operation.pins) = (Purpose::Matched, 1);
-    (operation.label, operation.immediate) = (label, immediate);
-    (operation.value, operation.arrival) = (len as u64, arrival);
-    Some(operation)
 }
 
 #[cold]

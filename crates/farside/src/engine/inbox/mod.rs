@@ -103,10 +103,10 @@ impl Inbox {
         }
     }
 
-    /// Whether no receive and no message could come before a new one.
+    /// Whether no receive and no message could come before a new receive.
     #[inline(always)]
-    pub(super) fn is_empty(&self) -> bool {
-        self.receives.is_empty() && self.tagged.is_empty()
+    pub(super) fn is_clear_for(&self, pattern: &Pattern) -> bool {
+        self.receives.has_none_beside(&pattern.label) && self.tagged.is_empty()
     }
 
     /// The waiting message that a receive would take. It is an error if there is none, and none can come.

@@ -26,7 +26,7 @@ use crate::transport::io::Io;
 use crate::transport::link::Sent;
 
 /// A transfer of this length would not stay in the caches, so it is written around them.
-const HUGE: usize = 8 << 20;
+const HUGE: usize = 16 << 20;
 /// A longer transfer may take several slices.
 const SHORT: usize = 64 << 10;
 /// This many of the oldest long transfers take turns. More would make all of them end late.
@@ -413,6 +413,6 @@ fn is_provisional(grant: &Grant, answer: &Transfer) -> bool {
     grant.is_revocable() && answer.total > WHOLE
 }
 
-pub(super) fn copy(to: SpanMut<'_>, from: Span<'_>, is_huge: bool) {
+fn copy(to: SpanMut<'_>, from: Span<'_>, is_huge: bool) {
     if is_huge { bulk::stream(to, from) } else { to.copy_from(from) }
 }

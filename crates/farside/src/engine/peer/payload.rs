@@ -4,13 +4,14 @@ use std::mem::take;
 use std::sync::Arc;
 
 use super::Peer;
-use super::bulk::copy;
 use crate::engine::inbox::Waiting;
 use crate::engine::operations::{OperationId, Operations};
 use crate::error::Result;
+use crate::memory::bulk;
 use crate::memory::grant::Grant;
 use crate::memory::shared::{Span, SpanMut};
 use crate::memory::spans::Spans;
+use crate::memory::store_policy::StorePolicy;
 use crate::protocol::epochs::Epoch;
 use crate::protocol::frame::Refusal;
 use crate::protocol::violation;
@@ -69,6 +70,7 @@ impl Payload {
     pub(in crate::engine) fn take(
         &mut self,
         mut bytes: Span<'_>,
+        stores: &StorePolicy,
         operations: &mut Operations,
     ) -> Result<()> {
         if bytes.len() > self.left {
@@ -81,7 +83,11 @@ impl Payload {
         while !bytes.is_empty() {
             bytes = self.fill(operations, |place| {
                 let part = if place.is_empty() { bytes } else { bytes.first(place.len()) };
-                copy(place, part, is_huge);
+                if is_huge {
+                    bulk::stream(place, part)
+                } else {
+                    stores.copy_out(place, part)
+                }
                 (part.len(), bytes.skip(part.len()))
             });
         }

@@ -4,7 +4,7 @@
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, transmute};
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, PoisonError, TryLockError};
@@ -16,6 +16,8 @@ use crate::sys::Creator;
 
 /// Stands in for the fence once a sandbox denies it. No CPU holds a store back for so long.
 const SETTLING: Duration = Duration::from_millis(50);
+/// So threads that share a lock soon spend no noticeable time on fences.
+const LONGEST_STREAK: u32 = 1 << 20;
 /// The number of no thread and of no creator.
 const NOBODY: u64 = u64::MAX;
 
@@ -33,6 +35,9 @@ pub(crate) struct BiasedLock<T> {
     /// Users' threads that wait for the mutex. The service thread gives way to them.
     waiting: AtomicU32,
     bias: Mutex<Bias>,
+    /// The guard of `bias`, while a [`Guard`] has come through the mutex. It is kept here so that a
+    /// `Guard` is one pointer: copying a wider one waits for all earlier stores to leave the core.
+    held: UnsafeCell<Option<ManuallyDrop<MutexGuard<'static, Bias>>>>,
     creator: Creator,
     value: UnsafeCell<T>,
 }
@@ -44,20 +49,30 @@ struct Bias {
     needs_fence: bool,
     /// When the fence was denied.
     settling_since: Option<Instant>,
-    /// Who held the mutex last, and how often it has called `lock_often` since anyone else did.
+    /// Who called `lock_often` last, and how often it has done so since another thread did.
     last: u64,
     streak: u32,
+    /// The streak that wins the bias. It grows whenever another of the user's threads has to revoke that.
+    winning: u32,
 }
 
-// SAFETY: a `Guard` is the only way to the value, and there is at most one at a time.
+// SAFETY: a `Guard` is the only way to the value and to `held`, and there is at most one at a time.
 unsafe impl<T: Send> Sync for BiasedLock<T> {}
+// SAFETY: only the `Guard` that has filled `held` uses it, and that stays on its thread.
+unsafe impl<T: Send> Send for BiasedLock<T> {}
 
 impl<T> BiasedLock<T> {
     /// Without `is_biased` it is a plain mutex.
     pub(crate) fn new(value: T, is_biased: bool) -> Self {
         let may_open = is_biased && has_process_fence();
-        let bias =
-            Bias { may_open, needs_fence: false, settling_since: None, last: NOBODY, streak: 0 };
+        let bias = Bias {
+            may_open,
+            needs_fence: false,
+            settling_since: None,
+            last: NOBODY,
+            streak: 0,
+            winning: STREAK,
+        };
         Self {
             open: AtomicU64::new(NOBODY),
             inside: AtomicBool::new(false),
@@ -65,6 +80,7 @@ impl<T> BiasedLock<T> {
             holder: AtomicU64::new(NOBODY),
             waiting: AtomicU32::new(0),
             bias: Mutex::new(bias),
+            held: UnsafeCell::new(None),
             creator: Creator::now(),
             value: UnsafeCell::new(value),
         }
@@ -82,8 +98,11 @@ impl<T> BiasedLock<T> {
         }
         self.inside.store(true, Relaxed);
         owner_fence();
-        let guard = Guard::new(self, None);
-        (self.open.load(Acquire) == number).then_some(guard)
+        if self.open.load(Acquire) == number {
+            return Some(Guard::new(self));
+        }
+        self.inside.store(false, Release);
+        None
     }
 
     #[cold]
@@ -103,31 +122,56 @@ impl<T> BiasedLock<T> {
         }
     }
 
-    /// Locks for any thread. The first that comes often enough in a row becomes the owner, for good.
-    /// `may_wait` is asked before the mutex is taken.
+    /// Locks for any thread. The first of the user's that comes often enough in a row becomes the
+    /// owner, for good. `may_wait` is asked before the mutex is taken.
     #[inline(always)]
     pub(crate) fn lock_often(&self, may_wait: impl FnOnce() -> Result<()>) -> Result<Guard<'_, T>> {
-        let thread = this_thread();
-        if self.open.load(Relaxed) == thread
-            && self.creator.is_here()
-            && let Some(guard) = self.pass(thread)
-        {
+        if let Some(guard) = self.lock_if_biased() {
             return Ok(guard);
         }
         may_wait()?;
         self.lock_and_count()
     }
 
+    /// `None` unless the calling thread has won the bias, and has it still.
+    #[inline(always)]
+    pub(super) fn lock_if_biased(&self) -> Option<Guard<'_, T>> {
+        let thread = this_thread();
+        let is_owner = self.open.load(Relaxed) == thread && self.creator.is_here();
+        if is_owner { self.pass(thread) } else { None }
+    }
+
+    /// Makes a user's thread the owner at once, if there has never been one.
+    pub(super) fn take_bias_if_free(&self) {
+        let is_free = || self.owner.load(Relaxed) == NOBODY;
+        if is_free()
+            && !is_background()
+            && let Ok(bias) = &mut self.exclude()
+            && is_free()
+        {
+            self.go_in_as_owner(bias, this_thread());
+            drop(Guard::new(self));
+        }
+    }
+
     #[inline(never)]
     fn lock_and_count(&self) -> Result<Guard<'_, T>> {
-        let (mut guard, thread) = (self.lock()?, this_thread());
-        let bias = guard.mutex.as_mut().expect("`lock` takes the mutex");
-        bias.streak = bias.streak.saturating_add(1);
-        if bias.may_open && bias.streak >= STREAK && self.may_own(thread) {
-            self.go_in_as_owner(bias, thread);
-            return Ok(Guard::new(self, None));
+        let (thread, open) = (this_thread(), self.open.load(Relaxed));
+        let mut bias = self.exclude()?;
+        if is_background() {
+            return Ok(self.hold(bias));
         }
-        Ok(guard)
+        if open != NOBODY {
+            bias.winning = (bias.winning * 4).min(LONGEST_STREAK);
+        }
+        let before =
+            if std::mem::replace(&mut bias.last, thread) == thread { bias.streak } else { 0 };
+        bias.streak = before.saturating_add(1);
+        if bias.may_open && bias.streak >= bias.winning && self.may_own(thread) {
+            self.go_in_as_owner(&mut bias, thread);
+            return Ok(Guard::new(self));
+        }
+        Ok(self.hold(bias))
     }
 
     /// The caller holds the mutex.
@@ -138,13 +182,19 @@ impl<T> BiasedLock<T> {
     /// Locks for any thread, through the mutex.
     #[inline]
     pub(crate) fn lock(&self) -> Result<Guard<'_, T>> {
+        self.exclude().map(|bias| self.hold(bias))
+    }
+
+    /// Takes the mutex, and waits until the owner is outside.
+    #[inline]
+    fn exclude(&self) -> Result<MutexGuard<'_, Bias>> {
         // The error of a poisoned mutex holds the lock, and must be gone before waiting for it.
         let at_once = self.bias.try_lock().ok().filter(|_| self.creator.is_here());
         let mut bias = at_once.map_or_else(|| self.wait_for_mutex(), Ok)?;
         if bias.needs_fence || self.inside.load(Acquire) {
             self.wait_for_owner(&mut bias)?;
         }
-        Ok(self.hold(bias))
+        Ok(bias)
     }
 
     #[cold]
@@ -199,14 +249,17 @@ impl<T> BiasedLock<T> {
         !self.inside.load(Acquire)
     }
 
+    /// `bias` must be this lock's, and the owner outside.
     #[inline(always)]
-    fn hold<'a>(&'a self, mut bias: MutexGuard<'a, Bias>) -> Guard<'a, T> {
-        let thread = this_thread();
-        if bias.last != thread {
-            (bias.last, bias.streak) = (thread, 0);
+    fn hold<'a>(&'a self, bias: MutexGuard<'a, Bias>) -> Guard<'a, T> {
+        self.holder.store(this_thread(), Relaxed);
+        // SAFETY: no `Guard` exists. The new one borrows the lock, and takes `bias` out when it ends.
+        // If it is forgotten instead, no other can be made, and `bias` is never used or dropped.
+        unsafe {
+            let bias = transmute::<MutexGuard<'a, Bias>, MutexGuard<'static, Bias>>(bias);
+            *self.held.get() = Some(ManuallyDrop::new(bias));
         }
-        self.holder.store(thread, Relaxed);
-        Guard::new(self, Some(bias))
+        Guard::new(self)
     }
 
     /// Whether a thread is waiting for the lock.
@@ -248,7 +301,7 @@ impl<T> Owner<T> {
         if let Some(guard) = self.try_lock() {
             return Ok(guard);
         }
-        self.lock.come_back().map(|()| Guard::new(&self.lock, None))
+        self.lock.come_back().map(|()| Guard::new(&self.lock))
     }
 
     /// `None` if it would take the mutex.
@@ -261,16 +314,22 @@ impl<T> Owner<T> {
 /// Sole access to a lock's value.
 pub(crate) struct Guard<'a, T> {
     lock: &'a BiasedLock<T>,
-    /// `None` for the owner.
-    mutex: Option<MutexGuard<'a, Bias>>,
-    /// Makes it `Sync` only if the value is.
-    value: PhantomData<&'a mut T>,
+    /// Makes it `Sync` only if the value is, and never `Send`.
+    value: PhantomData<(&'a mut T, MutexGuard<'a, Bias>)>,
 }
 
 impl<'a, T> Guard<'a, T> {
     #[inline(always)]
-    fn new(lock: &'a BiasedLock<T>, mutex: Option<MutexGuard<'a, Bias>>) -> Self {
-        Self { lock, mutex, value: PhantomData }
+    fn new(lock: &'a BiasedLock<T>) -> Self {
+        Self { lock, value: PhantomData }
+    }
+
+    #[inline(never)]
+    fn release_mutex(lock: &BiasedLock<T>) {
+        lock.holder.store(NOBODY, Relaxed);
+        // SAFETY: the guard that is ending still has sole access, until what is taken here is dropped.
+        let bias = unsafe { (*lock.held.get()).take() };
+        drop(bias.map(ManuallyDrop::into_inner));
     }
 }
 
@@ -295,9 +354,11 @@ impl<T> DerefMut for Guard<'_, T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        match self.mutex {
-            None => self.lock.inside.store(false, Release),
-            Some(_) => self.lock.holder.store(NOBODY, Relaxed),
+        // SAFETY: as in `deref`.
+        if unsafe { (*self.lock.held.get()).is_none() } {
+            self.lock.inside.store(false, Release);
+        } else {
+            Self::release_mutex(self.lock);
         }
     }
 }
@@ -336,6 +397,6 @@ impl<T: Leave> DerefMut for LeavingGuard<'_, T> {
 impl<T: Leave> Drop for LeavingGuard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        T::leave(Guard::new(self.0.lock, self.0.mutex.take()));
+        T::leave(Guard::new(self.0.lock));
     }
 }

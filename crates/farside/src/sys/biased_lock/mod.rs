@@ -5,12 +5,14 @@
 //! `open`, makes every thread of the process pass a fence (`membarrier`), and loads `inside`. The
 //! bias stays revoked until the owner comes back through the mutex, so further visits are cheap too.
 
+mod arc;
 mod lock;
 #[cfg(test)]
 mod model;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use arc::BiasedArc;
 pub(crate) use lock::{BiasedLock, Guard, Leave, LeavingGuard, Owner};
 
 /// What the lock is made of. The model puts loom's in their place.
@@ -22,6 +24,8 @@ mod primitives {
     use std::time::Duration;
 
     use rustix::thread::{MembarrierCommand, membarrier};
+
+    pub(super) use crate::sys::thread::is_background;
 
     /// So many turns in a row repay the fence that the next other thread will need.
     pub(super) const STREAK: u32 = 256;

@@ -20,6 +20,8 @@ mod primitives {
     pub(super) use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
     pub(super) use loom::sync::{Mutex, MutexGuard};
 
+    pub(super) use crate::sys::thread::is_background;
+
     pub(super) const STREAK: u32 = 1;
 
     thread_local!(pub(super) static HAS_FENCES: Cell<bool> = const { Cell::new(true) });

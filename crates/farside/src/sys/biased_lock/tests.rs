@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::thread;
 
 use super::primitives::STREAK;
-use super::{BiasedLock, Owner};
+use super::{BiasedArc, BiasedLock, Owner};
 use crate::error::ErrorKind;
 
 #[test]
@@ -45,4 +45,35 @@ fn a_lock_has_one_owner_for_good() {
     let lock = Arc::new(BiasedLock::new((), true));
     drop(Owner::claim(&lock).unwrap());
     assert!(thread::spawn(move || Owner::claim(&lock).is_none()).join().unwrap());
+}
+
+#[test]
+fn the_librarys_own_threads_leave_the_bias_to_the_users() {
+    let lock = Arc::new(BiasedLock::new((), true));
+    let shared = lock.clone();
+    let wins = |lock: &BiasedLock<()>| {
+        (0..STREAK).for_each(|_| drop(lock.lock_often(|| Ok(()))));
+        lock.lock_if_biased().is_some()
+    };
+    let own = crate::sys::thread::spawn("farside-test", move || wins(&shared));
+    assert!(!own.unwrap().join().unwrap());
+    assert_eq!(wins(&lock), super::primitives::has_process_fence());
+}
+
+#[test]
+fn a_value_is_dropped_once_when_reuse_ends_amid_traffic() {
+    for _ in 0..200 {
+        let witness = Arc::new(());
+        let arc = BiasedArc::from(witness.clone());
+        thread::scope(|scope| {
+            let ending = scope.spawn(|| arc.end_reuse());
+            while !ending.is_finished() {
+                [arc.reuse(), arc.reuse()].into_iter().for_each(BiasedArc::release);
+            }
+        });
+        arc.reuse().release();
+        assert_eq!(Arc::strong_count(&witness), 2);
+        drop(arc);
+        assert_eq!(Arc::strong_count(&witness), 1);
+    }
 }
