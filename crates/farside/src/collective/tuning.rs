@@ -73,7 +73,7 @@ pub(super) const SMALL_SHARE: usize = 8 * KIB;
 /// The same for an allgather.
 pub(super) const SMALL_ALLGATHER: usize = 32 * KIB;
 /// The most bytes that such an allgather collects in scratch.
-pub(super) const MOST_ROTATED: usize = 16 * MIB;
+pub(super) const MOST_ROTATED: usize = 64 * MIB;
 /// Up to this block, alltoall takes log N steps.
 pub(super) const SMALL_ALLTOALL: usize = 256;
 /// Data to be reduced travels in pieces of at least this size, and is reduced while still in cache.

@@ -52,7 +52,7 @@ pub(crate) struct Agreement {
 }
 
 enum Choice {
-    Shm(ShmLink),
+    Shm(Box<ShmLink>),
     /// The rails, and whether TCP may stand in when none of them works.
     Verbs(Vec<Route>, bool),
     Tcp,
@@ -89,7 +89,7 @@ pub(super) async fn agree(
             _ if !theirs.transports.contains(&transport) => {
                 Err("the peer's FARSIDE_TRANSPORTS does not allow it".into())
             }
-            Transport::Shm => shm::attach(stream, role).await?.map(Choice::Shm),
+            Transport::Shm => shm::attach(stream, role).await?.map(Box::new).map(Choice::Shm),
             Transport::Verbs => {
                 let ends = [local_address, address];
                 let route = verbs::negotiate(resources, &socket, waiter, role, ends).await?;
@@ -178,7 +178,7 @@ impl Agreement {
             ..
         } = self;
         let (transport, paths, link) = match choice {
-            Choice::Shm(link) => (Transport::Shm, Vec::new(), Link::Shm(link)),
+            Choice::Shm(link) => (Transport::Shm, Vec::new(), Link::Shm(*link)),
             Choice::Verbs(routes, allows_tcp) => (
                 Transport::Verbs,
                 routes.iter().map(Route::path).collect(),
