@@ -120,6 +120,8 @@ impl Mpi {
                 ("MPIR_CVAR_CH4_OFI_ENABLE_ATOMICS", "0"),
                 // It asks that of all operations, but needs it only of one-sided ones.
                 ("FI_FARSIDE_CONFIRM_SENDS", "0"),
+                // Its probes must not find another rank's message before one that a rank sent itself.
+                ("FI_FARSIDE_DEFER_PEEKS", "1"),
             ],
         }
     }

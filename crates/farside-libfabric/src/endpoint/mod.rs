@@ -66,6 +66,8 @@ pub struct State {
     is_directed: bool,
     /// Whether a send that asks for it waits until the peer has it.
     confirms_sends: bool,
+    /// Whether a peek at any source may be put off until the next poll. See [`tagged::Tagged`].
+    defers_peeks: bool,
     peers: peers::Peers,
     tagged: tagged::Tagged,
     untagged: untagged::Untagged,
@@ -126,6 +128,7 @@ impl Endpoint {
             is_enabled: false,
             is_directed: caps & FI_DIRECTED_RECV != 0,
             confirms_sends: std::env::var_os("FI_FARSIDE_CONFIRM_SENDS").is_none_or(|it| it != "0"),
+            defers_peeks: std::env::var_os("FI_FARSIDE_DEFER_PEEKS").is_some_and(|it| it == "1"),
             peers: peers::Peers::new(name),
             tagged: Default::default(),
             untagged: Default::default(),

@@ -121,7 +121,7 @@ impl State {
 
     fn peek(&mut self, address: u64, tag: Tag, flags: u64, report: Report) -> Result {
         let found = self.source(address)?.map(|link| link.cloned()).and_then(|link| {
-            if link.is_none() && self.tagged.puts_off_peek() {
+            if link.is_none() && self.defers_peeks && self.tagged.puts_off_peek() {
                 return Ok(None);
             } else if flags & (FI_CLAIM | FI_DISCARD) == 0 {
                 return link.map_or_else(|| self.worker.probe(tag), |link| link.probe(tag));
