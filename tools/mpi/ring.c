@@ -33,6 +33,7 @@ int main(int argc, char **argv) {
     for (; !found; sent++) {
         MPI_Send(out, 1, MPI_INT, next, 1, MPI_COMM_WORLD);
         MPI_Iprobe(MPI_ANY_SOURCE, 1, MPI_COMM_WORLD, &found, MPI_STATUS_IGNORE);
+        MPI_Iprobe(MPI_ANY_SOURCE, 3, MPI_COMM_WORLD, &expected, MPI_STATUS_IGNORE);
     }
     MPI_Sendrecv(&sent, 1, MPI_INT, next, 2, &expected, 1, MPI_INT, previous, 2, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
     while (expected--) MPI_Recv(in, 1, MPI_INT, previous, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);

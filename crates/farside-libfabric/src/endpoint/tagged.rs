@@ -1,7 +1,7 @@
 //! Receiving tagged messages, and peeking at them.
 
 use farside::{Envelope, ErrorKind, Foreign, Message, Received, Request, Shared, Tag};
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use slab::Slab;
 
 use super::{Event, Link, Report, State};
@@ -28,14 +28,20 @@ pub struct Tagged {
     /// If a probe found another rank's message first, the receive after it would take the wrong one,
     /// and `MPI_Dist_graph_create` would build a wrong graph.
     pub(super) has_just_sent: bool,
-    /// Whether the last such peek was put off. The next is not, or sending and peeking by turns would never find anything.
-    was_put_off: bool,
+    /// The tags whose last such peek was put off. Their next is not, or a program that sends before each
+    /// probe would never find anything.
+    put_off: HashSet<u64>,
 }
 
 impl Tagged {
-    fn puts_off_peek(&mut self) -> bool {
-        self.was_put_off = self.has_just_sent && !self.was_put_off;
-        self.was_put_off
+    /// It bounds the memory for tags that are peeked at only once.
+    const MOST_PUT_OFF: usize = 4096;
+
+    fn puts_off_peek(&mut self, tag: u64) -> bool {
+        if self.put_off.len() > Self::MOST_PUT_OFF {
+            self.put_off.clear();
+        }
+        !self.put_off.remove(&tag) && self.has_just_sent && self.put_off.insert(tag)
     }
 }
 
@@ -86,9 +92,9 @@ impl State {
         Ok(self.reach(address)?.map(|()| Some(&self.peers.route(address).from)))
     }
 
-    pub fn receive_tagged(&mut self, receive: Receive, tag: u64, ignore: u64) -> Result {
+    pub fn receive_tagged(&mut self, receive: Receive, bits: u64, ignore: u64) -> Result {
         let Receive { memory, address, flags, context } = receive;
-        let (tag, place) = (Tag::masked(tag, !ignore), Place::of(&memory));
+        let (tag, place) = (Tag::masked(bits, !ignore), Place::of(&memory));
         let report = Report::new(FI_TAGGED | FI_RECV, Some(context), flags);
         let request = match flags & (FI_PEEK | FI_CLAIM | FI_DISCARD | FI_MULTI_RECV) {
             0 => match self.source(address)? {
@@ -109,7 +115,7 @@ impl State {
                 return Ok(());
             }
             how if [0, FI_CLAIM, FI_DISCARD].contains(&(how ^ FI_PEEK)) => {
-                return self.peek(address, tag, flags, report);
+                return self.peek(address, (tag, bits), flags, report);
             }
             _ => return Err(FI_EBADFLAGS),
         };
@@ -119,9 +125,15 @@ impl State {
         Ok(())
     }
 
-    fn peek(&mut self, address: u64, tag: Tag, flags: u64, report: Report) -> Result {
+    fn peek(
+        &mut self,
+        address: u64,
+        (tag, bits): (Tag, u64),
+        flags: u64,
+        report: Report,
+    ) -> Result {
         let found = self.source(address)?.map(|link| link.cloned()).and_then(|link| {
-            if link.is_none() && self.defers_peeks && self.tagged.puts_off_peek() {
+            if link.is_none() && self.defers_peeks && self.tagged.puts_off_peek(bits) {
                 return Ok(None);
             } else if flags & (FI_CLAIM | FI_DISCARD) == 0 {
                 return link.map_or_else(|| self.worker.probe(tag), |link| link.probe(tag));

@@ -167,19 +167,32 @@ impl<B: Send + 'static, H: Handle> OwnedCall<B, H> {
         kept.update(handle.queue(), recipe, &buffers).map(drop)
     }
 
-    /// Fails only if the call does not count. The buffers may have been replaced since the last start,
-    /// so they are checked each time.
+    /// Fails only if the call does not count, and then that is its outcome too. The buffers may have been
+    /// replaced since the last start, so they are checked each time.
     #[inline(always)]
     pub fn start(
         &mut self,
         handle: &H,
         recipe: &Recipe,
         spans: &Spans<B>,
-        mut kept: Option<&mut Kept>,
+        kept: Option<&mut Kept>,
     ) -> Result<()> {
         if self.queued.is_some() {
             self.make_way()?;
         }
+        self.begin(handle, recipe, spans, kept)
+            .inspect_err(|error| self.outcome = Err(error.clone()))
+    }
+
+    /// No start may be queued.
+    #[inline(always)]
+    fn begin(
+        &mut self,
+        handle: &H,
+        recipe: &Recipe,
+        spans: &Spans<B>,
+        mut kept: Option<&mut Kept>,
+    ) -> Result<()> {
         let queue = handle.queue();
         let buffers = spans.0(self.buffers.as_mut().expect("a call has its buffers"));
         // SAFETY: see `Spans` and `queued`. Dropping gives the buffers to the call's operation.
@@ -192,23 +205,14 @@ impl<B: Send + 'static, H: Handle> OwnedCall<B, H> {
             Some(direct) => match queue.attempt(direct, recipe, buffers, Patience::None)? {
                 Attempt::Ended => Ok(None),
                 Attempt::Open(state) => {
-                    let number = queue.defer(state, direct, recipe, buffers);
-                    let number = number.inspect_err(|error| self.outcome = Err(error.clone()))?;
+                    let number = queue.defer(state, direct, recipe, buffers)?;
                     queue.keep_service_looking(number);
                     Ok(Some(number))
                 }
             },
             None => {
-                let (Buffers { input, output, in_place }, issued) =
-                    (buffers, queue.comm.log.issued());
-                let started = start_schedule(queue, recipe.clone(), input, output, in_place, kept)?;
-                if let Err(error) = &started
-                    && queue.comm.log.issued() == issued
-                {
-                    self.outcome = Err(error.clone());
-                    return Err(error.clone());
-                }
-                started
+                let Buffers { input, output, in_place } = buffers;
+                start_schedule(queue, recipe.clone(), input, output, in_place, kept)?
             }
         };
         if let Ok(Some(number)) = started {
@@ -227,12 +231,6 @@ impl<B: Send + 'static, H: Handle> OwnedCall<B, H> {
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         self.settle()
-    }
-
-    /// Makes `error` the outcome of a start that has failed.
-    #[inline(always)]
-    pub fn refuse(&mut self, error: Error) {
-        self.outcome = Err(error);
     }
 
     /// Whether the last start has ended, without advancing it.
@@ -317,11 +315,13 @@ fn start_schedule(
 ) -> Result<Result<Option<u64>>> {
     let (buffers, mut unkept) = (Buffers { input, output, in_place }, Kept::default());
     let (state, compiled) = kept.unwrap_or(&mut unkept).update(queue, &recipe, &buffers)?;
+    let issued = queue.comm.log.issued();
     match queue.submit(state, &recipe, compiled.clone(), buffers, 1) {
         Ok(Some(number)) => {
             queue.leave_to_service(number + 1);
             Ok(Ok(Some(number)))
         }
+        Err(error) if queue.comm.log.issued() == issued => Err(error),
         ended => Ok(ended),
     }
 }

@@ -89,9 +89,9 @@ impl StorePolicy {
 impl<const WAYS: usize> Timings<WAYS> {
     #[inline(always)]
     fn copy(&self, to: SpanMut<'_>, from: Span<'_>) {
-        match from.len() {
+        match from.len().min(to.len()) {
             ..SHORTEST => to.copy_from(from),
-            _ => self.copy_long(to.without_registry(), from.without_registry()),
+            len => self.copy_long(to.without_registry(), from.first(len).without_registry()),
         }
     }
 

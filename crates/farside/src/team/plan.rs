@@ -148,9 +148,8 @@ impl<B: Send + 'static> Pending<B> {
     #[inline(always)]
     fn start(team: &Team, recipe: &Recipe, spans: Spans<B>, buffers: B) -> Self {
         let mut call = OwnedCall::new(buffers);
-        if let Err(error) = call.start(team, recipe, &spans, None) {
-            call.refuse(error);
-        }
+        // An error comes out of the wait.
+        _ = call.start(team, recipe, &spans, None);
         Self { call, kind: recipe.kind }
     }
 

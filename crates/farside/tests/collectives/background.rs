@@ -219,6 +219,7 @@ pub fn repeat_without_allocating(team: Team, long: usize) {
     assert!(batches.any(is_free), "every batch allocated");
     plan.buffers().1.pop();
     assert_eq!(plan.start().unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_eq!(plan.wait().unwrap_err().kind(), ErrorKind::InvalidInput);
 }
 
 #[test]

@@ -168,3 +168,35 @@ impl Receives {
         self.entries.iter().filter(|(_, place)| *place != 0).map(|(pattern, _)| *pattern)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_finds_the_oldest_receive_that_fits_whether_listed_or_hashed() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..200 {
+            let (mut receives, mut posted) = (Receives::default(), Vec::<(u32, Pattern)>::new());
+            let (tags, eagerness) = (random.u64(1..40), random.u8(3..7));
+            for id in 0..300 {
+                let (tag, space) = (random.u64(..tags), random.u32(..2) * random.u32(..6));
+                let label = Label { tag, source: random.u64(1..3), space };
+                if random.u8(..10) < eagerness {
+                    let label = if random.u8(..5) == 0 { label.anyone() } else { label };
+                    let pattern = Pattern::new(label, [u64::MAX, !1, 0][random.usize(..9) / 4]);
+                    receives.post(id, pattern);
+                    posted.push((id, pattern));
+                    continue;
+                }
+                let oldest = posted.iter().position(|(_, pattern)| pattern.fits(&label));
+                assert_eq!(receives.find(&label), oldest.map(|at| posted[at].0));
+                // If none fits, some receive is cancelled instead.
+                if let Some(at) = oldest.or_else(|| random.choice(0..posted.len())) {
+                    receives.remove(posted.remove(at).0);
+                }
+                assert_eq!(receives.len(), posted.len());
+            }
+        }
+    }
+}

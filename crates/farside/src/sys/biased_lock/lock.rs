@@ -159,6 +159,8 @@ impl<T> BiasedLock<T> {
         let (thread, open) = (this_thread(), self.open.load(Relaxed));
         let mut bias = self.exclude()?;
         if is_background() {
+            // The owner would otherwise come back at once, and cost the next visit another fence.
+            bias.streak = 0;
             return Ok(self.hold(bias));
         }
         if open != NOBODY {
