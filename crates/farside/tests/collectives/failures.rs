@@ -161,14 +161,19 @@ fn a_handler_that_panics_inside_a_collective_fails_the_team_and_frees_its_buffer
             team.worker().on_message(1, |_| std::panic::resume_unwind(Box::new(()))).unwrap();
         }
         team.barrier().unwrap();
+        let other = team.endpoint(1 - team.rank()).unwrap();
+        let allreduce = || team.allreduce(&mut vec![1u8; 4 << 20], Op::Sum).unwrap_err();
         let error = if team.rank() == 0 {
-            team.endpoint(1).unwrap().send(0, "ready").unwrap();
-            team.allreduce(&mut vec![1u8; 4 << 20], Op::Sum).unwrap_err()
+            other.send(0, "ready").unwrap();
+            let error = allreduce();
+            other.send(0, "ended").unwrap();
+            error
         } else {
-            let first = team.endpoint(0).unwrap();
-            first.recv(0, &mut [0u8; 5]).unwrap();
-            first.send_active(1, &[], "").unwrap();
-            team.allreduce(&mut vec![1u8; 4 << 20], Op::Sum).unwrap_err()
+            other.recv(0, &mut [0u8; 5]).unwrap();
+            other.send_active(1, &[], "").unwrap();
+            // Handlers run only while a call has to wait, so this rank must be late.
+            other.recv(0, &mut [0u8; 5]).unwrap();
+            allreduce()
         };
         assert!(error.to_string().contains("panicked on rank 0"), "{error}");
     });
