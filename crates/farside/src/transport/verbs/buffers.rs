@@ -47,7 +47,10 @@ impl Buffer {
             && offset + 8 * N + bytes.len() <= BUFFER
             && let Some(slots) = span.words::<N>(offset)
         {
-            slots.iter().zip(words).for_each(|(slot, word)| slot.store(word, Relaxed));
+            // `zip` is not always inlined, and then costs a short put a fifth of its instructions.
+            for (index, slot) in slots.iter().enumerate() {
+                slot.store(words[index], Relaxed);
+            }
             span.skip(offset + 8 * N).copy_from(bytes);
         }
     }
