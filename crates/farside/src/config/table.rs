@@ -128,6 +128,10 @@ settings! {
     /// How many bytes of messages one worker holds that no receive has asked for yet.
     unexpected_limit: usize = "64MiB", value::SIZE;
 
+    /// Whether messages over 256 KiB on one host are read straight from the sender's memory, where
+    /// the kernel allows it. By default they are while that measures faster.
+    single_copy: Option<bool> = "auto", value::AUTO_SWITCH;
+
     /// The most memory that the pool of registered buffers may take.
     pool_limit: usize = "1GiB", value::SIZE;
 

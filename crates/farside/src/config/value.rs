@@ -47,6 +47,12 @@ pub(super) const SWITCH: Kind<bool> = Kind {
     show: |&on| if on { "on" } else { "off" }.into(),
 };
 
+pub(super) const AUTO_SWITCH: Kind<Option<bool>> = Kind {
+    forms: "auto, on or off",
+    parse: |text| optional(text, switch),
+    show: |value| value.as_ref().map_or("auto".into(), SWITCH.show),
+};
+
 pub(super) const RESERVED_QPN: Kind<ReservedQpn> = Kind {
     forms: "yes, no or try",
     parse: |text| match switch(text) {

@@ -104,7 +104,12 @@ struct Scratch {
 
 impl Engine {
     fn new(resources: Arc<Resources>, mailbox: Arc<Mailbox>) -> Result<Self> {
-        let io = Io::new(mailbox.descriptors.clone(), resources.registrar.clone(), token::TIMER)?;
+        let io = Io::new(
+            mailbox.descriptors.clone(),
+            resources.registrar.clone(),
+            resources.config.single_copy,
+            token::TIMER,
+        )?;
         Ok(Self {
             peers: peers::Peers::new(io),
             operations: Operations::default(),

@@ -281,6 +281,17 @@ impl<'a> SpanMut<'a> {
         // SAFETY: both spans are writable, and the kernel writes them only during the call.
         count(unsafe { libc::recvmsg(fd, &mut message(&mut parts), flags) })
     }
+
+    /// Fills each span in turn from an address in another process. Returns how many bytes came.
+    pub(crate) fn read_process(process: i32, parts: [(SpanMut<'_>, u64); 2]) -> io::Result<usize> {
+        let local = parts.map(|(span, _)| span.io_vector());
+        let remote = parts.map(|(span, address)| libc::iovec {
+            iov_base: std::ptr::without_provenance_mut(address as usize),
+            iov_len: span.len,
+        });
+        // SAFETY: the spans are writable, and the kernel checks the other process's addresses.
+        count(unsafe { libc::process_vm_readv(process, local.as_ptr(), 2, remote.as_ptr(), 2, 0) })
+    }
 }
 
 /// A type of which any bytes are a value, and may change under a reference.

@@ -224,6 +224,7 @@ pub(crate) fn split(field: u64) -> (u32, u32) {
 }
 
 /// How the receiver's adapter reaches one slice of a message. It holds on one queue pair only.
+/// On shared memory, `rkey` and `lane` are the halves of a token's address, and `generation` is its value.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct SliceKey {

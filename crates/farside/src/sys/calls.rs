@@ -24,8 +24,8 @@ pub(crate) fn involuntary_switches() -> u32 {
     }
 }
 
-/// The process that made a socket pair, if this pid namespace can see it.
-pub(crate) fn socket_maker(socket: &UnixStream) -> Option<i32> {
+/// The process and the user that made a Unix socket's other end, if this pid namespace can see the process.
+pub(crate) fn socket_peer(socket: BorrowedFd<'_>) -> Option<(i32, u32)> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut len = size_of_val(&peer) as libc::socklen_t;
     // SAFETY: `peer` has room for `len` bytes. On failure it stays zero.
@@ -38,7 +38,7 @@ pub(crate) fn socket_maker(socket: &UnixStream) -> Option<i32> {
             &mut len,
         )
     };
-    (peer.pid > 0).then_some(peer.pid)
+    (peer.pid > 0).then_some((peer.pid, peer.uid))
 }
 
 /// The bytes written to a TCP socket that its peer has not acknowledged.

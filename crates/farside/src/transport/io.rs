@@ -27,6 +27,8 @@ pub(crate) struct Io {
     pub(crate) poller: Arc<Poller>,
     pub(super) registrar: Arc<Registrar>,
     pub(super) doorbell: Option<Doorbell>,
+    /// The setting of that name.
+    pub(super) single_copy: Option<bool>,
     pub(crate) streams: Streams,
     pub(crate) fabric: Fabric,
     timer: Timer,
@@ -52,6 +54,7 @@ impl Io {
     pub(crate) fn new(
         poller: Arc<Poller>,
         registrar: Arc<Registrar>,
+        single_copy: Option<bool>,
         timer_token: u64,
     ) -> Result<Self> {
         let timer = Timer::new()?;
@@ -61,6 +64,7 @@ impl Io {
             poller,
             registrar,
             doorbell: None,
+            single_copy,
             streams: Streams::default(),
             timer,
             timer_at: None,

@@ -1,8 +1,8 @@
 //! The one interface between an engine and its transports.
 //!
 //! A link carries frames in order, in pieces. A frame's first piece has its header, and all of a
-//! payload of up to [`WHOLE`](crate::protocol::frame::WHOLE) bytes. A link with adapters also carries
-//! out [slices](super::slice) of transfers, in no order. No call on a link blocks.
+//! payload of up to [`WHOLE`](crate::protocol::frame::WHOLE) bytes. A link with adapters or a single copy also
+//! carries out [slices](super::slice) of transfers, in no order. No call on a link blocks.
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -235,6 +235,9 @@ pub(crate) trait Driver {
 
     /// Takes back the peer's right to read a slice.
     fn end_exposure(&mut self, io: &mut Io, id: u32) {}
+
+    /// Hears that a frame with `len` bytes of a long message begins. With 0, such frames are awaited from now on.
+    fn note_body(&mut self, len: usize) {}
 
     /// Does the link's own work, at the start of its turn.
     fn advance(&mut self, io: &mut Io) -> Result<()> {

@@ -20,5 +20,6 @@ mod sandbox;
 #[path = "../support/seccomp.rs"]
 mod seccomp;
 mod signals;
+mod single_copy;
 mod soak;
 mod strangers;

@@ -35,6 +35,7 @@ impl Test {
     pub fn on(transport: Transport) -> Self {
         Self { transport, variables: Vec::new(), limit: Duration::from_secs(60) }
             .set("transports", transport.name())
+            .set("single_copy", &env::var("FARSIDE_TEST_SINGLE_COPY").unwrap_or("auto".into()))
     }
 
     /// Gives every rank a setting, through its environment.

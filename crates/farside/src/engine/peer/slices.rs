@@ -1,4 +1,4 @@
-//! Slices that a link's adapters move, and what follows when one ends.
+//! Slices that a link moves without frames, and what follows when one ends.
 
 use zerocopy::IntoBytes;
 
@@ -58,6 +58,11 @@ impl Peer {
             }
             Taken::Copied(len) => {
                 let mut slice = self.split(transfer, len, operations);
+                if matches!(slice.purpose, Purpose::Fetch { .. }) {
+                    self.end_fetch(&mut slice, ReadOutcome::Arrived, operations);
+                    // The link reads once a poll. The turn must go on, to tell the sender at once.
+                    return Ok(Step::Moved(COST));
+                }
                 self.retire(&mut slice, None, operations);
                 Ok(Step::Moved(len))
             }

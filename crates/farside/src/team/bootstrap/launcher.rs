@@ -1,13 +1,14 @@
 //! Learns a process's rank, and where to meet the others, from the launcher that started it.
 
 use std::io::{BufRead, BufReader, Read, Write};
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use crate::address::{self, Address};
 use crate::error::{Error, ErrorKind, Result};
-use crate::sys::calls::{inherited_socket, socket_maker};
+use crate::sys::calls::{inherited_socket, socket_peer};
 
 /// What a launcher says about this process.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -234,7 +235,7 @@ fn hydra_job(get: Variables) -> Option<String> {
     static JOB: OnceLock<Option<String>> = OnceLock::new();
     let find = || {
         let mut socket = inherited_socket(get("PMI_FD")?.parse().ok()?)?;
-        if let Some(proxy) = socket_maker(&socket) {
+        if let Some((proxy, _)) = socket_peer(socket.as_fd()) {
             let namespace =
                 std::fs::metadata("/proc/self/ns/pid").map_or(0, |namespace| namespace.ino());
             return Some(format!("{namespace} {proxy}"));

@@ -1,12 +1,14 @@
 //! Frames through shared memory: a ring each way, and a Unix socket beside them.
 
 pub(crate) mod attach;
+mod choice;
 pub(crate) mod doorbell;
 #[cfg(test)]
 mod model;
 #[cfg(any(test, fuzzing))]
 mod pair;
 pub(crate) mod ring;
+mod single_copy;
 mod socket;
 
 use std::collections::VecDeque;
@@ -16,11 +18,13 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use rustix::io::Errno;
 
 use ring::{Reader, Shape, Words, Writer};
+use single_copy::SingleCopy;
 use socket::Socket;
 
 use super::hung_up;
 use super::io::{Io, LinkId};
 use super::link::{Driver, Limits, Piece, Ready, Sent, Submitted};
+use super::slice::{Action, Slice, SliceEvent, Taken};
 use crate::error::Result;
 use crate::memory::bulk::prefetch_for_write;
 use crate::memory::shared::{Span, Window};
@@ -115,6 +119,7 @@ pub(crate) struct ShmLink {
     /// Whether the socket has brought anything since the last heartbeat.
     has_heard: bool,
     store_policy: StorePolicy,
+    single_copy: Option<Box<SingleCopy>>,
 }
 
 impl ShmLink {
@@ -132,6 +137,7 @@ impl ShmLink {
             is_unconfirmed: false,
             has_heard: false,
             store_policy: StorePolicy::default(),
+            single_copy: None,
         }
     }
 
@@ -228,6 +234,12 @@ impl ShmLink {
         Ok(was_notified || self.has_piece())
     }
 
+    /// Tells the peer how its next long messages should come.
+    fn publish_choice(&self) {
+        let is_wanted = self.single_copy.as_ref().is_some_and(|it| it.wants_to_read());
+        self.reader.read_in_place(&self.inbound, is_wanted);
+    }
+
     /// Called at each heartbeat. A ring that has gone idle gives its bulk pages back.
     fn tidy(&mut self) {
         if self.reader.publish(&self.inbound) {
@@ -248,10 +260,15 @@ impl Driver for ShmLink {
         let own = io.doorbell.take().map_or_else(Doorbell::new, Ok)?;
         let [low, high] = ((id.index % doorbell::BITS) as u16).to_le_bytes();
         _ = self.socket.send(&[DOORBELL, low, high], Some(io.doorbell.insert(own).fd.as_fd()));
+        if io.single_copy != Some(false) {
+            self.single_copy = SingleCopy::new(self.socket.as_fd(), io.single_copy.is_some());
+            self.publish_choice();
+        }
         io.poller.add(&self.socket, id.token, Interest::IN)
     }
 
     fn stop(&mut self, io: &mut Io) {
+        self.single_copy = None;
         io.poller.remove(&self.socket);
     }
 
@@ -369,5 +386,38 @@ impl Driver for ShmLink {
         // If the socket has ended, its readiness reports that.
         _ = self.read_socket();
         self.descriptors.pop_front().flatten()
+    }
+
+    fn start_slice(&mut self, io: &mut Io, slice: Slice<'_>) -> Taken {
+        match (slice.action, &mut self.single_copy) {
+            (Action::Expose { .. }, Some(copy)) if self.writer.is_read_in_place(&self.outbound) => {
+                copy.expose(slice.id, slice.local)
+            }
+            (Action::Fetch(key, sink), Some(copy)) => {
+                // A read may have to wait for a poll.
+                io.disarm();
+                let taken = copy.fetch(key, sink, io.polls);
+                self.publish_choice();
+                taken
+            }
+            _ => Taken::Unable,
+        }
+    }
+
+    fn end_exposure(&mut self, _: &mut Io, id: u32) {
+        self.single_copy.iter_mut().for_each(|copy| copy.end_exposure(id));
+    }
+
+    fn note_body(&mut self, len: usize) {
+        self.single_copy.iter_mut().for_each(|copy| copy.note_frame(len));
+        self.publish_choice();
+    }
+
+    fn next_event(&mut self) -> Option<(u32, SliceEvent)> {
+        self.single_copy.as_mut()?.events.pop_front()
+    }
+
+    fn has_events(&self) -> bool {
+        self.single_copy.as_ref().is_some_and(|copy| !copy.events.is_empty())
     }
 }

@@ -31,6 +31,8 @@ const CONSUMED: usize = 0;
 const POLLED: usize = 128;
 /// Set while the writer sleeps until there is room.
 const STARVED: usize = 256;
+/// Set while the reader would rather read long messages from the writer's own memory.
+const READS: usize = 384;
 const FIRST_CELL: usize = 512;
 
 /// Positions count up for ever, and wrap at 32 bits.
@@ -138,6 +140,10 @@ impl<const CELLS: usize, const BULK: usize> Writer<CELLS, BULK> {
         !self.look_and_reach(ring, end)
     }
 
+    pub(crate) fn is_read_in_place(&self, ring: &impl Words) -> bool {
+        ring.load(READS, Relaxed) != 0
+    }
+
     /// Whether the reader is known to have finished with everything.
     pub(crate) fn is_drained(&mut self, ring: &impl Words) -> bool {
         self.look_and_reach(ring, self.next);
@@ -232,6 +238,13 @@ impl<const CELLS: usize, const BULK: usize> Reader<CELLS, BULK> {
         ring.store(CONSUMED, u64::from(self.next.cells) | u64::from(self.next.bulk) << 32, Release);
         ring.fence();
         ring.load(STARVED, Relaxed) != 0 && ring.swap(STARVED, 0, Relaxed) != 0
+    }
+
+    /// Says whether the writer should leave its long messages to be read in place.
+    pub(crate) fn read_in_place(&self, ring: &impl Words, is_wanted: bool) {
+        if ring.load(READS, Relaxed) != u64::from(is_wanted) {
+            ring.store(READS, is_wanted.into(), Relaxed);
+        }
     }
 
     /// Spares the writer its notifications.

@@ -1,0 +1,70 @@
+//! Long messages on one host, where the receiver reads the sender's memory, and where it must not.
+//!
+//! Only a read can finish a message while its sender stands still, which is how these tests tell.
+
+use std::time::Duration;
+
+use farside::Transport;
+
+use crate::routine::{exercise, meet};
+use crate::seccomp::deny;
+use crate::support::{Test, assert_same, eventually, pattern};
+
+const LEN: usize = 700_001;
+
+/// `prepare` runs in each rank before it connects, and gives its setting.
+fn check(is_read: bool, prepare: impl FnOnce(usize) -> &'static str) {
+    Test::on(Transport::Shm).run(2, |process| {
+        let context = process.context_with(&[("single_copy", prepare(process.rank))]);
+        let (endpoint, other) = (meet(process, &context), process.peer(1 - process.rank));
+        exercise(&context, &endpoint);
+        if process.rank == 0 {
+            let sending = endpoint.start_send(7, pattern(7, LEN));
+            other.sync();
+            sending.wait().unwrap();
+        } else {
+            other.sync();
+            eventually("it is announced", || endpoint.probe(7).unwrap().is_some());
+            other.stop();
+            let receiving = endpoint.start_recv(7, vec![0u8; LEN]);
+            let patience = Duration::from_millis(if is_read { 20_000 } else { 200 });
+            assert_eq!(receiving.done_within(patience), is_read);
+            other.resume();
+            assert_same(&receiving.wait().unwrap().buffer, &pattern(7, LEN));
+        }
+        other.sync();
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_message_is_read_unless_either_side_is_set_against_it() {
+    check(true, |_| "on");
+    check(true, |rank| ["auto", "on"][rank]);
+    check(false, |rank| ["off", "on"][rank]);
+    check(false, |rank| ["on", "off"][rank]);
+}
+
+#[test]
+fn a_receiver_that_may_not_read_gets_its_messages_through_the_ring() {
+    check(false, |_| {
+        deny(&[libc::SYS_process_vm_readv]);
+        "on"
+    });
+}
+
+#[test]
+#[ignore = "needs root"]
+fn root_does_not_read_another_users_memory() {
+    check(false, |rank| {
+        if rank == 0 {
+            // Files stay root's, so that the rank can still talk to its supervisor.
+            // SAFETY: neither call touches memory.
+            unsafe {
+                assert_eq!(libc::seteuid(65534), 0);
+                libc::setfsuid(0);
+            }
+        }
+        "on"
+    });
+}
