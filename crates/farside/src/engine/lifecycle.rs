@@ -199,6 +199,10 @@ impl Engine {
                 break;
             }
         }
+        // The sends that it has read count as delivered.
+        if let Some((peer, io)) = self.peers.with_io(id) {
+            _ = peer.take_slice_events(&mut self.operations, io);
+        }
         self.take_down(id, cause)
     }
 
@@ -212,7 +216,7 @@ impl Engine {
         self.watches.check_all(&mut self.operations);
         let Some((peer, io)) = self.peers.with_io(id) else { return cause };
         let (has_unflushed, given_up) = (peer.has_unflushed(), given_up(peer, &cause));
-        peer.link.shut_down(io);
+        let has_unread = peer.link.shut_down(io);
 
         let has_closed = peer.has_closed();
         let error = match peer.error.take().filter(|_| has_closed) {
@@ -228,6 +232,13 @@ impl Engine {
         });
         if has_unflushed && !has_closed {
             self.unflushed_loss.get_or_insert_with(|| error.clone());
+        }
+        if error.kind() == ErrorKind::Cancelled {
+            // That kind would promise that they do not arrive.
+            for send in peer.sends_in_doubt(has_unread) {
+                let text = format!("{error}, when the peer may just have read the message");
+                self.operations.fail(send, error.with_text(text).with_kind(ErrorKind::Closed));
+            }
         }
         peer.stop(error.clone());
         peer.offers.window.close(&mut self.inbox.budget);

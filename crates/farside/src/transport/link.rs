@@ -15,7 +15,7 @@ use super::tcp::TcpLink;
 use super::verbs::{Completion, VerbsLink};
 use crate::error::Result;
 use crate::memory::shared::{Span, SpanMut};
-use crate::protocol::frame::{HEADER, Header};
+use crate::protocol::frame::{HEADER, Header, MOST_READABLE};
 use crate::route::Adapter;
 use crate::sys::{Fd, Interest};
 
@@ -233,6 +233,11 @@ pub(crate) trait Driver {
         Taken::Unable
     }
 
+    /// How many slices the peer may be left to read at once.
+    fn most_readable(&self) -> usize {
+        MOST_READABLE
+    }
+
     /// Takes back the peer's right to read a slice.
     fn end_exposure(&mut self, io: &mut Io, id: u32) {}
 
@@ -310,9 +315,12 @@ impl Link {
         matches!(self, Self::Down(_))
     }
 
-    pub(crate) fn shut_down(&mut self, io: &mut Io) {
+    /// True if it had pieces that nobody took.
+    pub(crate) fn shut_down(&mut self, io: &mut Io) -> bool {
         self.stop(io);
+        let has_piece = self.has_piece();
         *self = Self::Down(Down { counts: self.counts(), rails: self.rails() });
+        has_piece
     }
 
     #[inline(always)]

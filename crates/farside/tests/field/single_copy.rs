@@ -4,11 +4,11 @@
 
 use std::time::Duration;
 
-use farside::Transport;
+use farside::{ErrorKind, Transport};
 
 use crate::routine::{exercise, meet};
 use crate::seccomp::deny;
-use crate::support::{Test, assert_same, eventually, pattern};
+use crate::support::{Side, Test, assert_error, assert_same, eventually, pattern};
 
 const LEN: usize = 700_001;
 
@@ -67,4 +67,68 @@ fn root_does_not_read_another_users_memory() {
         }
         "on"
     });
+}
+
+fn reading() -> Test {
+    Test::on(Transport::Shm).set("single_copy", "on")
+}
+
+/// Receives the message while its sender stands still.
+fn read_unnoticed(receiver: &Side) {
+    eventually("it is announced", || receiver.endpoint.probe(7).unwrap().is_some());
+    receiver.stop();
+    receiver.endpoint.recv(7, &mut vec![0u8; LEN]).unwrap();
+}
+
+#[test]
+#[ignore = "needs root"]
+fn a_send_that_was_read_succeeds_even_if_the_receiver_has_gone() {
+    reading().pair(
+        |sender| {
+            exercise(&sender.context, &sender.endpoint);
+            let sending = sender.endpoint.start_send(7, pattern(7, LEN));
+            sender.sync();
+            sending.wait().unwrap();
+        },
+        |receiver| {
+            exercise(&receiver.context, &receiver.endpoint);
+            read_unnoticed(receiver);
+            receiver.endpoint.abort();
+            receiver.resume();
+            receiver.sync();
+        },
+    );
+}
+
+#[test]
+#[ignore = "needs root"]
+fn an_aborted_send_is_cancelled_only_if_it_was_not_read() {
+    for is_read in [false, true] {
+        reading().pair(
+            |sender| {
+                exercise(&sender.context, &sender.endpoint);
+                let sending = sender.endpoint.start_send(7, pattern(7, LEN));
+                sender.sync();
+                if !is_read {
+                    // Nothing of the exercise may be left in the ring.
+                    assert!(!sending.done_within(Duration::from_millis(50)));
+                }
+                sender.endpoint.abort();
+                match sending.wait() {
+                    // The service thread may have seen the receiver's answer first.
+                    Ok(_) => assert!(is_read),
+                    failed if is_read => assert_error(failed, ErrorKind::Closed, &["may just"]),
+                    failed => assert_error(failed, ErrorKind::Cancelled, &["aborted"]),
+                }
+            },
+            |receiver| {
+                exercise(&receiver.context, &receiver.endpoint);
+                if is_read {
+                    read_unnoticed(receiver);
+                    receiver.resume();
+                }
+                receiver.sync();
+            },
+        );
+    }
 }

@@ -93,6 +93,11 @@ impl Outbox {
         self.offers.get(offer as usize).is_some_and(|offered| offered.is_accepted)
     }
 
+    /// An offer's send, if no more than `len` of its bytes are left.
+    pub(super) fn ends_within(&self, offer: u32, len: usize) -> Option<OperationId> {
+        self.offers.get(offer as usize).filter(|it| it.left <= len).map(|it| it.operation)
+    }
+
     pub(super) fn count_delivered(&mut self, offer: u32, len: usize, operations: &mut Operations) {
         let Some(offered) = self.offers.get_mut(offer as usize) else { return };
         offered.left -= len;

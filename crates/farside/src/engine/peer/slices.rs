@@ -1,15 +1,16 @@
 //! Slices that a link moves without frames, and what follows when one ends.
 
+use foldhash::HashMap;
 use zerocopy::IntoBytes;
 
 use super::Peer;
 use super::bulk::{Purpose, Transfer};
 use super::control::Frame;
 use super::turn::Step;
-use crate::engine::operations::Operations;
+use crate::engine::operations::{OperationId, Operations};
 use crate::error::{Error, ErrorKind, Result};
 use crate::memory::atomic::Operator;
-use crate::protocol::frame::{Header, Kind, MOST_READABLE, ReadOutcome, flag, join};
+use crate::protocol::frame::{Header, Kind, ReadOutcome, flag, join};
 use crate::protocol::violation;
 use crate::transport::io::Io;
 use crate::transport::slice::{Action, Slice, SliceEvent, Taken};
@@ -43,7 +44,7 @@ impl Peer {
         io: &mut Io,
     ) -> Result<Step, Transfer> {
         let taken = match transfer.purpose {
-            Purpose::Message(_) if self.outbox.exposed >= MOST_READABLE => {
+            Purpose::Message(_) if self.outbox.exposed >= self.link.most_readable() => {
                 self.bulk.insert(0, transfer);
                 return Ok(Step::Waiting);
             }
@@ -124,7 +125,7 @@ impl Peer {
         Step::Moved(0)
     }
 
-    pub(super) fn take_slice_events(
+    pub(in crate::engine) fn take_slice_events(
         &mut self,
         operations: &mut Operations,
         io: &mut Io,
@@ -213,6 +214,24 @@ impl Peer {
         flight.reading = Reading::Over(outcome);
         self.link.end_exposure(io, header.a as u32);
         Ok(())
+    }
+
+    /// The sends whose every byte the peer may have read by now. `has_unread` says whether an
+    /// `Accept` could have been in the link when it stopped.
+    pub(in crate::engine) fn sends_in_doubt(&self, has_unread: bool) -> Vec<OperationId> {
+        let mut readable = HashMap::<u32, usize>::default();
+        for (_, Flight { transfer, reading }) in &self.bulk.flights {
+            if let (Purpose::Message(offer), Reading::Told | Reading::Over(_)) =
+                (&transfer.purpose, reading)
+                && (has_unread || self.outbox.is_accepted(*offer))
+            {
+                *readable.entry(*offer).or_default() += transfer.len;
+            }
+        }
+        readable
+            .into_iter()
+            .filter_map(|(offer, len)| self.outbox.ends_within(offer, len))
+            .collect()
     }
 
     /// Takes back the early slice of a message that will not be received.

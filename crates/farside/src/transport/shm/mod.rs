@@ -394,7 +394,8 @@ impl Driver for ShmLink {
                 copy.expose(slice.id, slice.local)
             }
             (Action::Fetch(key, sink), Some(copy)) => {
-                // A read may have to wait for a poll.
+                // A read may have to wait for a poll. The worker does not sleep meanwhile, since
+                // `await_room` finds room. If the ring is full, the peer wakes it by making some.
                 io.disarm();
                 let taken = copy.fetch(key, sink, io.polls);
                 self.publish_choice();
@@ -402,6 +403,11 @@ impl Driver for ShmLink {
             }
             _ => Taken::Unable,
         }
+    }
+
+    /// The peer reads them in order, so more would keep a later message waiting.
+    fn most_readable(&self) -> usize {
+        8
     }
 
     fn end_exposure(&mut self, _: &mut Io, id: u32) {
