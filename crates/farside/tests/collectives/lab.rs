@@ -93,7 +93,7 @@ fn the_sends_of_a_step_are_posted_as_one_chain() {
         let sum = Collective::allreduce(Op::Sum);
         let mut plan = team.plan_in_place(&sum, vec![0u8; 768 << 10]).unwrap();
         let mut costs = Vec::new();
-        for _ in 0..4 {
+        for _ in 0..16 {
             // Rank 1 starts last, so rank 0 has nothing to answer while it counts.
             if team.rank() == 1 {
                 other.recv(0, &mut [0u8; 0]).unwrap();
@@ -107,7 +107,8 @@ fn the_sends_of_a_step_are_posted_as_one_chain() {
             }
             plan.wait().unwrap();
         }
-        // The first start sets the queue pair up, and credit may add to any.
+        // The first starts set up the queue pair and the registrations, and credit may add to any.
+        eprintln!("requests and posts: {costs:?}");
         let is_chain = |&(requests, posts): &(u64, u64)| requests >= 3 && posts == 1;
         assert!(team.rank() == 1 || costs.iter().any(is_chain), "{costs:?}");
     });

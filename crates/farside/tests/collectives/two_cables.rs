@@ -36,7 +36,7 @@ fn long_transfers_share_two_equal_cables_evenly() {
         let remote = team.share(&region).unwrap().remove(other);
         let (endpoint, data, mut buffer) =
             (remote.endpoint(), pattern(1, LEN), vec![0u64; LEN / 8]);
-        for kind in ["message", "put", "get"] {
+        let mut first_cables_share = |kind| {
             team.barrier().unwrap();
             let before = kernel_bytes();
             for _ in 0..2 {
@@ -53,9 +53,15 @@ fn long_transfers_share_two_equal_cables_evenly() {
             }
             team.barrier().unwrap();
             let [first, second] = [0, 1].map(|cable| kernel_bytes()[cable] - before[cable]);
-            let share = first / (first + second);
-            println!("{kind}: {share:.2} of the bytes on the first cable");
-            assert!((0.4..=0.6).contains(&share) || team.rank() == 1, "{kind}: {share}");
+            let mut share = [first / (first + second)];
+            team.broadcast(&mut share, 0).unwrap();
+            eprintln!("{kind}: {:.2} of the bytes on the first cable", share[0]);
+            share[0]
+        };
+        // Shares follow measured rates, and a busy machine can slow one emulated cable for a while.
+        for kind in ["message", "put", "get"] {
+            let is_even = (0..5).any(|_| (0.4..=0.6).contains(&first_cables_share(kind)));
+            assert!(is_even, "{kind}: {:?}", endpoint.rails());
         }
     });
     start(&job.on(Layout::Verbs), 2, 7100).finish();
