@@ -15,6 +15,9 @@ use crate::error::Result;
 const SLICE: Duration = Duration::from_millis(25);
 /// Once one attempt has succeeded, those that are no better get twice its time and this much more.
 const GRACE: Duration = Duration::from_millis(100);
+/// The same for one that is as good, in the first round. It is likely a second rail, which the endpoint
+/// would lack for good if a busy kernel were late with it.
+const EQUALS_GRACE: Duration = Duration::from_millis(500);
 
 pub(super) struct Attempt<'a> {
     pub(super) adapter: &'a Arc<Adapter>,
@@ -48,6 +51,17 @@ pub(super) enum Progress {
 impl Round<'_> {
     pub(super) fn time_left(&self) -> Duration {
         self.deadline.saturating_duration_since(Instant::now())
+    }
+
+    /// How long an attempt may lag behind one of `tier` that has succeeded.
+    fn grace(&self, attempt: &Attempt, tier: u8) -> Duration {
+        if attempt.is_doubtful {
+            GRACE / 4
+        } else if attempt.tier == tier && self.proven_tier.is_none() {
+            EQUALS_GRACE
+        } else {
+            GRACE
+        }
     }
 
     /// Takes a step of each attempt that has not failed, and gives what the peer said of each.
@@ -91,10 +105,9 @@ impl Round<'_> {
                         continue;
                     }
                     *polled = poll(it).map(|progress| both[0] = progress);
-                    let grace = if attempt.is_doubtful { GRACE / 4 } else { GRACE };
                     let is_outrun = *both == [Progress::Nothing; 2]
                         && (successes.iter()).any(|&(tier, took)| {
-                            tier <= attempt.tier && paused >= 2 * took + grace
+                            tier <= attempt.tier && paused >= 2 * took + self.grace(attempt, tier)
                         });
                     if both[0] != Progress::Finished && (is_outrun || paused >= limit) {
                         both[0] = Progress::GaveUp;
