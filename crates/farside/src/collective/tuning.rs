@@ -110,8 +110,10 @@ pub(super) const RECYCLED_LISTS: usize = 16;
 
 /// The longest sleep, after which a waiter looks for a reason to give up.
 pub(super) const LONGEST_SLEEP: Duration = Duration::from_millis(50);
-/// The same in a team with a hook.
-pub(super) const HOOKED_SLEEP: Duration = Duration::from_micros(100);
+/// How long a waiter goes without calling its team's hook. Another library's round trips wait this long.
+pub(super) const HOOK_PERIOD: Duration = Duration::from_micros(2);
+/// The looks at a slot that take about as long.
+pub(super) const HOOKED_LOOKS: u32 = 64;
 /// The first sleep on a slot, which bounds the cost of a wake-up that crossed with falling asleep.
 pub(super) const FIRST_SLEEP: Duration = Duration::from_micros(200);
 /// How soon the service thread takes over a call that nobody is waiting for.

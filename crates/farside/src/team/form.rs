@@ -202,7 +202,15 @@ pub(super) fn assemble(member: Member, topology: Topology, memory: Option<Shared
         memory.filter(|_| members > 1).and_then(|memory| Segment::new(memory, me, members));
     let (log, worker) = (member.status.log.clone(), member.connections.worker().clone());
     let queue = Queue::new(
-        Communicator { rank, topology, segment, log, group: member.clone(), worker },
+        Communicator {
+            rank,
+            topology,
+            segment,
+            log,
+            group: member.clone(),
+            worker,
+            hook: Default::default(),
+        },
         id,
     );
     Team::new(member, queue)

@@ -241,13 +241,14 @@ impl Team {
         }
     }
 
-    /// Has a thread that waits for one of this team's collectives call `hook` about every 100 us,
-    /// with no lock held. It serves another library that needs polling meanwhile, such as an MPI.
+    /// Has a thread that waits for one of this team's collectives call `hook` every few
+    /// microseconds, with no lock held. It serves another library that needs polling meanwhile, such
+    /// as an MPI. The thread then yields its CPU instead of sleeping, unless others compute on it.
     ///
     /// A team takes one hook, which its sub-teams do not inherit. The hook must make no collective
     /// call. If it panics, the team fails.
     pub fn while_waiting(&self, hook: impl Fn() + Send + Sync + 'static) -> Result<()> {
-        self.queue().hook.set(Box::new(hook)).map_err(|_| {
+        self.queue().comm.hook.set(Box::new(hook)).map_err(|_| {
             Error::new(ErrorKind::InvalidInput, "the team has a hook already (have one call both)")
         })
     }

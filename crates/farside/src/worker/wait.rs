@@ -61,6 +61,13 @@ impl Pace {
         self.deadline = Some(deadline);
     }
 
+    /// Has the wait go on yielding, where it would soon have slept.
+    pub(crate) fn stay_awake(&mut self, now: Instant) {
+        if let Some(Times { idle_since, .. }) = &mut self.times {
+            *idle_since = (*idle_since).max(now - SPIN);
+        }
+    }
+
     fn time_left(&self) -> Option<Duration> {
         self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
     }

@@ -20,13 +20,13 @@ pub(super) use short::{Lists, Short};
 use super::algorithm::slice_position;
 use super::arithmetic::kernel_for;
 use super::call::Buffers;
+use super::queue::Communicator;
 use super::schedule::INLINE;
 use super::segment::{Awaited, Segment};
 use crate::config::algorithms::Kind;
 use crate::memory::shared::{Span, SpanMut};
 use crate::memory::store_policy::StorePolicy;
 use crate::worker::wait::{Pace, watch_until};
-use crate::worker::{Shared, WorkerInner};
 
 /// How long to wait for another rank.
 #[derive(Clone, Copy)]
@@ -34,7 +34,7 @@ pub(super) enum Patience {
     None,
     /// For so many looks at its slot.
     Looks(u32),
-    /// Until it would be time to sleep.
+    /// Until it would be time to sleep, or to call the team's hook.
     Awake,
 }
 
@@ -55,7 +55,7 @@ pub(super) enum Stop {
 /// The first round of a call.
 #[derive(Clone, Copy)]
 pub(super) struct Round<'a> {
-    pub worker: &'a WorkerInner<Shared>,
+    pub comm: &'a Communicator,
     pub segment: &'a Segment,
     pub stores: &'a StorePolicy,
     pub round: u64,
@@ -324,7 +324,7 @@ impl Round<'_> {
             || match self.patience {
                 Patience::None => false,
                 Patience::Looks(looks) => self.segment.spin(awaited, looks),
-                Patience::Awake => wait_awake(self.worker, self.segment, awaited),
+                Patience::Awake => wait_awake(self.comm, self.segment, awaited),
             };
         if is_ready { Ok(()) } else { Err(awaited) }
     }
@@ -336,7 +336,9 @@ fn others(me: usize, members: usize) -> impl Iterator<Item = usize> {
 }
 
 #[inline(never)]
-fn wait_awake(worker: &WorkerInner<Shared>, segment: &Segment, awaited: Awaited) -> bool {
-    segment.spin(awaited, worker.quick_looks())
-        || watch_until(worker, &mut Pace::until(None), || segment.is_ready(awaited), |_| false)
+fn wait_awake(comm: &Communicator, segment: &Segment, awaited: Awaited) -> bool {
+    let is_ready = || segment.is_ready(awaited);
+    segment.spin(awaited, comm.quick_looks())
+        || comm.hook.get().is_none()
+            && watch_until(&comm.worker.0, &mut Pace::until(None), is_ready, |_| false)
 }

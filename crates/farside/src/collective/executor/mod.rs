@@ -101,8 +101,8 @@ impl Executor {
         stage: &mut Stage,
         (patience, end): (Patience, Option<Instant>),
     ) -> Result<(), Stop> {
-        let (worker, stores) = (&*comm.worker.0, &self.stores);
-        let first = Round { worker, segment, stores, round: self.round, digest, patience, end };
+        let stores = &self.stores;
+        let first = Round { comm, segment, stores, round: self.round, digest, patience, end };
         self.round += first.advance(short, lists, buffers, stage, &mut self.exchange)?;
         Ok(())
     }
@@ -278,10 +278,9 @@ impl Executor {
                     may_pause = true;
                 }
                 Step::Exchange { input, output } => {
-                    let (worker, segment, stores) =
-                        (&*comm.worker.0, memory.segment(), &self.stores);
+                    let (segment, stores) = (memory.segment(), &self.stores);
                     let (round, digest, end) = (self.round, call.digest, turn.end);
-                    let first = Round { worker, segment, stores, round, digest, patience, end };
+                    let first = Round { comm, segment, stores, round, digest, patience, end };
                     let (input, output) = (private.source(input), private.target(output));
                     let mut stage = self.stage;
                     if stage == 0 {

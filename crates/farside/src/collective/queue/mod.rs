@@ -25,7 +25,7 @@ use super::segment::Segment;
 use super::shape::Shape;
 use super::signature::Signature;
 use super::topology::Topology;
-use super::tuning::{CACHED_SCHEDULES, CACHED_STEPS};
+use super::tuning::{CACHED_SCHEDULES, CACHED_STEPS, HOOKED_LOOKS};
 use crate::config::algorithms::Kind;
 use crate::engine::operations::OperationId;
 use crate::error::{Error, ErrorKind, Result, contain_panic};
@@ -34,7 +34,7 @@ use crate::sys::biased_lock::{BiasedLock, Guard};
 use crate::sys::tasks::Task;
 use crate::worker::{Shared, Worker};
 
-/// Where a rank's calls run. None of it changes or needs a lock.
+/// Where a rank's calls run. None of it needs a lock.
 pub(crate) struct Communicator {
     pub rank: usize,
     pub topology: Topology,
@@ -43,9 +43,18 @@ pub(crate) struct Communicator {
     pub log: Arc<CallLog>,
     pub group: Arc<dyn Group>,
     pub worker: Worker<Shared>,
+    /// What a user's thread calls while it waits.
+    pub hook: OnceLock<Box<dyn Fn() + Send + Sync>>,
 }
 
 impl Communicator {
+    /// How often to look at a slot alone, before a wait does more.
+    #[inline]
+    pub(super) fn quick_looks(&self) -> u32 {
+        let looks = self.worker.0.quick_looks();
+        if self.hook.get().is_some() { looks.min(HOOKED_LOOKS) } else { looks }
+    }
+
     #[inline]
     pub(super) fn admit(&self, call: u64) -> Result<()> {
         if self.log.allows(call) { Ok(()) } else { self.group.admit(call) }
@@ -64,8 +73,6 @@ impl Communicator {
 /// It lives until it is [closed](Self::close).
 pub(crate) struct Queue {
     pub comm: Communicator,
-    /// What a user's thread calls between sleeps.
-    pub hook: OnceLock<Box<dyn Fn() + Send + Sync>>,
     /// A bit for each kind of call that may take the direct path.
     direct_kinds: u16,
     state: BiasedLock<State>,
@@ -121,7 +128,6 @@ impl Queue {
         let queue = Arc::new(Self {
             direct_kinds: Kind::ALL.into_iter().filter(is_free).map(|kind| 1 << kind as u16).sum(),
             state: BiasedLock::new(State { digest: id, calls, executor, schedules }, true),
-            hook: OnceLock::new(),
             oldest: AtomicU64::new(EMPTY),
             moves: AtomicU64::new(0),
             waiters: AtomicUsize::new(0),

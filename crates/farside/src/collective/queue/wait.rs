@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::{EMPTY, Queue, State};
 use crate::collective::direct::Patience;
 use crate::collective::executor::{Blocked, Turn};
-use crate::collective::tuning::{HOOKED_SLEEP, LONGEST_SLEEP};
+use crate::collective::tuning::{HOOK_PERIOD, LONGEST_SLEEP};
 use crate::error::{Result, caught};
 use crate::worker::Shared;
 use crate::worker::wait::{Pace, wait_for, watch_until};
@@ -28,9 +28,7 @@ impl Queue {
     pub(in crate::collective) fn end_directly(&self, number: u64, may_wait: bool) -> bool {
         let Ok(mut state) = self.lock_often() else { return false };
         let State { calls, executor, .. } = &mut *state;
-        // A hook must not be kept waiting.
-        let is_patient = may_wait && self.hook.get().is_none();
-        let patience = if is_patient { Patience::Awake } else { Patience::None };
+        let patience = if may_wait { Patience::Awake } else { Patience::None };
         while let Some((call, operation)) = calls.front().filter(|(call, _)| call.number <= number)
         {
             let has_ended = operation.is_none() && executor.try_direct(&self.comm, call, patience);
@@ -61,7 +59,7 @@ impl Queue {
         let (mut pace, mut seen) = (Pace::until(None), None);
         while !self.has_ended(number) {
             let is_late = || deadline.is_some_and(|deadline| Instant::now() >= deadline);
-            let looks = if is_late() { 1 } else { self.comm.worker.0.quick_looks() };
+            let looks = if is_late() { 1 } else { self.comm.quick_looks() };
             let Some((blocked, moves)) = self.advance(self.lock()?, Turn { looks, end: None })
             else {
                 continue;
@@ -71,8 +69,12 @@ impl Queue {
             } else if seen.replace(moves) != Some(moves) {
                 pace = Pace::until(None);
             }
-            let hook = self.hook.get();
-            let review = Instant::now() + if hook.is_some() { HOOKED_SLEEP } else { LONGEST_SLEEP };
+            let (hook, now) = (self.comm.hook.get(), Instant::now());
+            if hook.is_some() {
+                // Nothing would wake a sleeper for the hook's work.
+                pace.stay_awake(now);
+            }
+            let review = now + if hook.is_some() { HOOK_PERIOD } else { LONGEST_SLEEP };
             pace.postpone(deadline.map_or(review, |deadline| deadline.min(review)));
             // Handlers and callbacks run while a thread waits on the worker.
             let wait = || {
