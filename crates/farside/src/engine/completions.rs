@@ -1,11 +1,12 @@
 //! The engine's side of completion queues: which of their entries have ended.
 
 use std::collections::VecDeque;
+use std::mem::take;
 
 use slab::Slab;
 
 use super::Engine;
-use super::operations::{OperationId, Purpose};
+use super::operations::{OperationId, Operations, Purpose};
 use super::peer::PeerId;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -53,48 +54,52 @@ struct Queue {
     waits: Vec<OperationId>,
 }
 
-impl Engine {
-    pub(crate) fn open_queue(&mut self) -> QueueId {
-        self.completions.made += 1;
-        let serial = self.completions.made;
-        QueueId {
-            index: self.completions.queues.insert(Queue { serial, ..Queue::default() }),
-            serial,
-        }
-    }
-
-    pub(crate) fn close_queue(&mut self, queue: QueueId) {
-        self.completions.queues.remove(queue.index);
-    }
-
-    /// Has `entry` end with the operation, or at once if there is none.
-    pub(crate) fn enqueue(&mut self, entry: Entry, operation: Option<OperationId>) -> Result<()> {
-        let queues = &mut self.completions;
-        let pending = operation.and_then(|id| self.operations.pending(id)).map(|it| it.extra());
-        let earlier = pending.as_ref().and_then(|extra| extra.listeners.entry);
-        if earlier.is_some_and(|earlier| queues.get(earlier.queue).is_some()) {
-            let text = "the request is in a completion queue already (add it to one only, once)";
-            return Err(Error::new(ErrorKind::InvalidInput, text));
-        }
-        queues.get(entry.queue).into_iter().for_each(|queue| queue.pending += 1);
-        match pending {
-            Some(extra) => extra.listeners.entry = Some(entry),
-            None => self.end_entry(entry),
-        }
-        Ok(())
-    }
-
+impl Operations {
+    #[inline(never)]
     pub(super) fn end_entry(&mut self, entry: Entry) {
         let Some(queue) = self.completions.get(entry.queue) else { return };
         queue.pending -= 1;
         queue.ended.push_back(entry.index);
-        queue.waits.drain(..).for_each(|wait| self.operations.finish_part(wait));
-        self.operations.news += 1;
+        self.news += 1;
+        while let Some(wait) = self.completions.get(entry.queue).and_then(|it| it.waits.pop()) {
+            self.finish_part(wait);
+        }
+    }
+}
+
+impl Engine {
+    pub(crate) fn open_queue(&mut self) -> QueueId {
+        let CompletionQueues { queues, made } = &mut self.operations.completions;
+        *made += 1;
+        QueueId { index: queues.insert(Queue { serial: *made, ..Queue::default() }), serial: *made }
+    }
+
+    pub(crate) fn close_queue(&mut self, queue: QueueId) {
+        self.operations.completions.queues.remove(queue.index);
+    }
+
+    /// Has `entry` end with the operation, or at once if there is none.
+    pub(crate) fn enqueue(&mut self, entry: Entry, operation: Option<OperationId>) -> Result<()> {
+        let operations = &mut self.operations;
+        let earlier = operation.and_then(|id| operations.peek(id)?.entry);
+        if earlier.is_some_and(|earlier| operations.completions.get(earlier.queue).is_some()) {
+            let text = "the request is in a completion queue already (add it to one only, once)";
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        operations.completions.get(entry.queue).into_iter().for_each(|queue| queue.pending += 1);
+        match operation.and_then(|id| operations.pending(id)) {
+            Some(pending) => pending.entry = Some(entry),
+            None => operations.end_entry(entry),
+        }
+        Ok(())
     }
 
     pub(crate) fn dequeue(&mut self, queue: QueueId) -> Next {
-        self.settle();
-        let Some(queue) = self.completions.get(queue) else { return Next::Empty };
+        // A worker's flush ends when its parts are settled.
+        if !self.operations.ended.is_empty() {
+            self.settle();
+        }
+        let Some(queue) = self.operations.completions.get(queue) else { return Next::Empty };
         let otherwise = if queue.pending == 0 { Next::Empty } else { Next::Pending };
         queue.ended.pop_front().map_or(otherwise, Next::Ended)
     }
@@ -107,10 +112,12 @@ impl Engine {
         even_if_empty: bool,
     ) -> Option<OperationId> {
         let is_idle = |it: &&mut Queue| it.ended.is_empty() && (even_if_empty || it.pending > 0);
-        let queue = self.completions.get(queue).filter(is_idle)?;
-        queue.waits.retain(|&wait| self.operations.pending(wait).is_some());
-        let wait = self.operations.begin(PeerId::NONE, Purpose::Dequeue);
-        queue.waits.push(wait);
+        let operations = &mut self.operations;
+        let mut waits = take(&mut operations.completions.get(queue).filter(is_idle)?.waits);
+        waits.retain(|&wait| operations.pending(wait).is_some());
+        let wait = operations.begin(PeerId::NONE, Purpose::Dequeue);
+        waits.push(wait);
+        operations.completions.get(queue)?.waits = waits;
         Some(wait)
     }
 }

@@ -82,7 +82,6 @@ pub(crate) struct Engine {
     watches: watch::Watches,
     heartbeat: heartbeat::Heartbeat,
     waiters: sleep::Waiters,
-    completions: completions::CompletionQueues,
     /// The first loss, since the worker's last flush, of an endpoint that needed one.
     unflushed_loss: Option<Error>,
     scratch: Scratch,
@@ -118,7 +117,6 @@ impl Engine {
             watches: watch::Watches::default(),
             heartbeat: heartbeat::Heartbeat::new(resources.config.peer_timeout),
             waiters: sleep::Waiters::default(),
-            completions: Default::default(),
             unflushed_loss: None,
             scratch: Scratch::default(),
             stores: StorePolicy::default(),

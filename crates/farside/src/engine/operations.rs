@@ -14,7 +14,7 @@ use smallbox::SmallBox;
 use smallbox::space::S4;
 
 use super::calls::Calls;
-use super::completions::Entry;
+use super::completions::{CompletionQueues, Entry};
 use super::peer::keys::UnpackedKey;
 use super::peer::{Info, PeerId};
 use crate::connect::Incoming;
@@ -139,8 +139,6 @@ pub(super) enum Orphan {
 /// The engine's lists that must hear of an operation's end, even if its request is dropped.
 #[derive(Default)]
 pub(super) struct Listeners {
-    /// Its place in a completion queue.
-    pub(super) entry: Option<Entry>,
     /// Whether a thread has gone to sleep until it ends.
     pub(super) has_follower: bool,
     /// Whether it waits for a word.
@@ -203,6 +201,8 @@ pub(super) struct Operation {
     /// No byte of the buffer beyond this has been written.
     pub(super) filled: usize,
     pub(super) error: Option<Error>,
+    /// Its place in a completion queue, until it ends.
+    pub(super) entry: Option<Entry>,
     extra: Extra,
 }
 
@@ -269,6 +269,7 @@ pub(super) struct Operations {
     by_peer: Vec<Vec<OperationId>>,
     pub(super) deadlines: BTreeSet<(Instant, OperationId)>,
     pub(super) calls: Calls,
+    pub(super) completions: CompletionQueues,
     /// Counts all that a waiter could be waiting for.
     pub(super) news: u64,
     /// Whether leaving the engine takes more than unlocking it.
@@ -365,6 +366,7 @@ impl Operations {
             arrival: 0,
             filled: 0,
             error: None,
+            entry: None,
             extra: Extra::default(),
         });
         self.operations.len() as u32 - 1
@@ -455,6 +457,10 @@ impl Operations {
         if operation.has_extra {
             self.ended.push(OperationId::new(index, operation.generation));
             self.has_deferred = true;
+        }
+        if let Some(entry) = operation.entry {
+            operation.entry = None;
+            self.end_entry(entry);
         }
     }
 

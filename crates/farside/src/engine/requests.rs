@@ -74,9 +74,6 @@ impl Engine {
     }
 
     fn tell_listeners(&mut self, id: OperationId, listeners: Listeners) {
-        if let Some(entry) = listeners.entry {
-            self.end_entry(entry);
-        }
         if listeners.has_follower {
             self.waiters.wake_followers_of(id);
         }
