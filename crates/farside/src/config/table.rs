@@ -128,7 +128,11 @@ settings! {
     /// How many bytes of messages one worker holds that no receive has asked for yet.
     unexpected_limit: usize = "64MiB", value::SIZE;
 
-    /// Whether messages over 256 KiB on one host are read straight from the sender's memory, where
+    /// The longest message on one host that is sent before a receive asks for it. In the
+    /// libfabric provider the default is 16KiB.
+    shm_eager_limit: usize = "256KiB", value::SHM_EAGER_LIMIT;
+
+    /// Whether longer messages on one host are read straight from the sender's memory, where
     /// the kernel allows it. By default they are while that measures faster.
     single_copy: Option<bool> = "auto", value::AUTO_SWITCH;
 

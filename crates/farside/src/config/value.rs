@@ -116,6 +116,13 @@ pub(super) const UP_TO_EIGHT: Kind<u8> = Kind {
     show: u8::to_string,
 };
 
+/// The ring takes a shorter message in one piece, and cannot hold a longer one.
+pub(super) const SHM_EAGER_LIMIT: Kind<usize> = Kind {
+    forms: "a size from 16KiB to 256KiB",
+    parse: |text| (SIZE.parse)(text).filter(|size| (16 << 10..=256 << 10).contains(size)),
+    show: SIZE.show,
+};
+
 pub(super) const RAILS: Kind<Option<u8>> = Kind {
     forms: "auto, or a number from 1 to 8",
     parse: |text| optional(text, UP_TO_EIGHT.parse),

@@ -63,9 +63,7 @@ impl Engine {
         )? {
             Eager::Taken => Ok(true),
             Eager::Left => Ok(false),
-            Eager::Partial(target) => {
-                self.begin_payload(id, header.len(), false, target, bytes).map(|()| true)
-            }
+            Eager::Partial(target) => self.begin_payload(id, header, target, bytes).map(|()| true),
         }
     }
 
@@ -128,13 +126,7 @@ impl Engine {
             Kind::Close => self.on_close(id),
         }
         if let Some(target) = target {
-            return self.begin_payload(
-                id,
-                header.len(),
-                header.flags() & flag::HUGE != 0,
-                target,
-                bytes,
-            );
+            return self.begin_payload(id, header, target, bytes);
         }
         self.wake_if_waiting(id);
         Ok(())
@@ -147,16 +139,15 @@ impl Engine {
         }
     }
 
-    /// Sends a payload of `len` bytes, of which `bytes` have come, to `target`.
+    /// Sends a frame's payload, of which `bytes` have come, to `target`.
     fn begin_payload(
         &mut self,
         id: PeerId,
-        len: usize,
-        is_huge: bool,
+        header: Header,
         target: Target,
         bytes: Span<'_>,
     ) -> Result<()> {
-        self.peers[id].payload = Payload::new(len, is_huge, target);
+        self.peers[id].payload = Payload::new(header, target);
         self.continue_payload(id, bytes)
     }
 

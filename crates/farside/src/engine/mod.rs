@@ -106,7 +106,7 @@ impl Engine {
         let io = Io::new(
             mailbox.descriptors.clone(),
             resources.registrar.clone(),
-            resources.config.single_copy,
+            &resources.config,
             token::TIMER,
         )?;
         Ok(Self {

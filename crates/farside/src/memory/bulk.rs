@@ -279,6 +279,18 @@ pub(crate) fn prefetch_for_write(address: *const u8) {
     let _ = address;
 }
 
+/// As [`prefetch_for_write`], for a line that is about to be read.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    // SAFETY: a prefetch changes nothing that a program can observe.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::asm!("prefetcht0 [{}]", in(reg) address, options(nostack, preserves_flags, readonly));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

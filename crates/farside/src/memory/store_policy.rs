@@ -12,6 +12,7 @@ use std::time::Instant;
 use super::bulk;
 use super::interleave::{Move, interleave};
 use super::shared::{Span, SpanMut};
+use crate::sys::Timings;
 
 /// For a shorter piece, the way through main memory takes longer than it saves.
 const SHORTEST: usize = 2 << 10;
@@ -37,21 +38,20 @@ enum Way {
 /// One thread's experience with its copies.
 #[derive(Debug, Default)]
 pub(crate) struct StorePolicy {
-    inward: Timings<3>,
+    inward: Choice<3>,
     /// These never stream, since the cost of that falls on the program's next read.
-    outward: Timings<2>,
+    outward: Choice<2>,
 }
 
 /// The choice among the first `WAYS` ways.
 #[derive(Debug, Default)]
-struct Timings<const WAYS: usize> {
+struct Choice<const WAYS: usize> {
     way: Cell<Way>,
     /// What has been written since the last timed piece, and in which way that was.
     untimed: Cell<usize>,
     last_timed: Cell<Way>,
     probation: Cell<u8>,
-    /// The last few costs of each way, in nanoseconds a MiB.
-    costs: [Cell<[u32; 3]>; 3],
+    timings: [Cell<Timings>; 3],
 }
 
 impl StorePolicy {
@@ -86,7 +86,7 @@ impl StorePolicy {
     }
 }
 
-impl<const WAYS: usize> Timings<WAYS> {
+impl<const WAYS: usize> Choice<WAYS> {
     #[inline(always)]
     fn copy(&self, to: SpanMut<'_>, from: Span<'_>) {
         match from.len().min(to.len()) {
@@ -124,18 +124,12 @@ impl<const WAYS: usize> Timings<WAYS> {
         let start = Instant::now();
         copy(self.last_timed.get());
         fence(SeqCst);
-        let cost = (start.elapsed().as_nanos() << 20) / from.len() as u128;
-        self.learn(self.last_timed.get(), cost.try_into().unwrap_or(u32::MAX));
+        self.learn(self.last_timed.get(), Timings::cost(from.len(), start.elapsed()));
     }
 
     fn learn(&self, way: Way, cost: u32) {
-        self.costs[way as usize].update(|[last, before, _]| [cost, last, before]);
-        // The median passes over a copy that met an interrupt or a page fault.
-        let [plain, library, streamed] = self.costs.each_ref().map(|costs| {
-            let mut costs = costs.get();
-            costs.sort_unstable();
-            u64::from(costs[1])
-        });
+        self.timings[way as usize].update(|timings| timings.with(cost));
+        let [plain, library, streamed] = self.timings.each_ref().map(|it| it.get().median());
         if way == Way::Library {
             let is_far_slower = plain > 0 && u64::from(cost) > FAR_SLOWER * plain;
             self.probation
@@ -157,12 +151,12 @@ mod tests {
 
     /// The way after each round of timings, by its first letter. Streaming costs 50.
     fn choices(costs: impl IntoIterator<Item = (u32, u32)>) -> String {
-        let timings = Timings::<3>::default();
+        let choice = Choice::<3>::default();
         let choose = |(plain, library)| {
-            timings.learn(Way::Plain, plain);
-            timings.learn(Way::Library, library);
-            timings.learn(Way::Streamed, 50);
-            ['p', 'l', 's'][timings.way.get() as usize]
+            choice.learn(Way::Plain, plain);
+            choice.learn(Way::Library, library);
+            choice.learn(Way::Streamed, 50);
+            ['p', 'l', 's'][choice.way.get() as usize]
         };
         costs.into_iter().map(choose).collect()
     }

@@ -10,10 +10,12 @@ mod mapping;
 pub(crate) mod pool;
 pub(crate) mod tasks;
 pub(crate) mod thread;
+mod timings;
 
 pub(crate) use events::{EventFd, Interest, Poller, Timer, wait_readable, wait_ready};
 pub(crate) use fd::{Creator, Fd};
 pub(crate) use mapping::{HUGE_PAGE, Mapping, Pages};
+pub(crate) use timings::Timings;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

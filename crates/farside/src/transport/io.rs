@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
 
-use super::shm::{Doorbell, doorbell};
+use super::shm::{self, Doorbell, doorbell};
 use super::tcp::Streams;
 use super::verbs::Fabric;
+use crate::config::Config;
 use crate::error::Result;
 use crate::memory::registrar::Registrar;
 use crate::sys::{Interest, Poller, Timer};
@@ -27,8 +28,7 @@ pub(crate) struct Io {
     pub(crate) poller: Arc<Poller>,
     pub(super) registrar: Arc<Registrar>,
     pub(super) doorbell: Option<Doorbell>,
-    /// The setting of that name.
-    pub(super) single_copy: Option<bool>,
+    pub(super) shm: shm::Settings,
     pub(crate) streams: Streams,
     pub(crate) fabric: Fabric,
     timer: Timer,
@@ -54,7 +54,7 @@ impl Io {
     pub(crate) fn new(
         poller: Arc<Poller>,
         registrar: Arc<Registrar>,
-        single_copy: Option<bool>,
+        config: &Config,
         timer_token: u64,
     ) -> Result<Self> {
         let timer = Timer::new()?;
@@ -64,7 +64,7 @@ impl Io {
             poller,
             registrar,
             doorbell: None,
-            single_copy,
+            shm: shm::Settings::of(config),
             streams: Streams::default(),
             timer,
             timer_at: None,

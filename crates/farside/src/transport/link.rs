@@ -2,7 +2,8 @@
 //!
 //! A link carries frames in order, in pieces. A frame's first piece has its header, and all of a
 //! payload of up to [`WHOLE`](crate::protocol::frame::WHOLE) bytes. A link with adapters or a single copy also
-//! carries out [slices](super::slice) of transfers, in no order. No call on a link blocks.
+//! carries out [slices](super::slice) of transfers, in no order. No call on a link waits for the peer,
+//! though a single copy waits for its pages to be faulted in.
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -50,6 +51,15 @@ pub(crate) struct Limits {
     pub(crate) eager: usize,
     /// The most bytes of a transfer in one frame.
     pub(crate) slice: usize,
+    /// How many slices the peer may be left to read at once.
+    pub(crate) readable: usize,
+}
+
+impl Limits {
+    /// Those of a link whose frames have up to `len` bytes.
+    pub(super) const fn of(len: usize) -> Self {
+        Self { eager: len, slice: len, readable: MOST_READABLE }
+    }
 }
 
 /// Where an operation's frames are, once it has put them into the link.
@@ -95,7 +105,7 @@ pub(crate) trait Driver {
     fn stop(&mut self, io: &mut Io) {}
 
     fn limits(&self) -> Limits {
-        Limits { eager: 0, slice: 0 }
+        Limits::of(0)
     }
 
     /// Takes a whole frame, or nothing of it.
@@ -233,16 +243,14 @@ pub(crate) trait Driver {
         Taken::Unable
     }
 
-    /// How many slices the peer may be left to read at once.
-    fn most_readable(&self) -> usize {
-        MOST_READABLE
-    }
-
     /// Takes back the peer's right to read a slice.
     fn end_exposure(&mut self, io: &mut Io, id: u32) {}
 
-    /// Hears that a frame with `len` bytes of a long message begins. With 0, such frames are awaited from now on.
-    fn note_body(&mut self, len: usize) {}
+    /// Hears that a long message has been accepted, while no other was on its way.
+    fn await_body(&mut self) {}
+
+    /// Hears that a frame with `len` bytes of a long message has arrived whole.
+    fn end_body(&mut self, len: usize) {}
 
     /// Does the link's own work, at the start of its turn.
     fn advance(&mut self, io: &mut Io) -> Result<()> {

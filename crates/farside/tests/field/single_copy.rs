@@ -69,6 +69,27 @@ fn root_does_not_read_another_users_memory() {
     });
 }
 
+#[test]
+fn a_send_waits_for_its_receive_only_above_the_eager_limit() {
+    for (limit, len, waits) in [("", 256 << 10, false), ("16K", 16384, false), ("16K", 16385, true)]
+    {
+        Test::on(Transport::Shm).set("shm_eager_limit", limit).pair(
+            |sender| {
+                let sending = sender.endpoint.start_send(7, pattern(7, len));
+                let patience = Duration::from_millis(if waits { 200 } else { 20_000 });
+                assert_eq!(sending.done_within(patience), !waits);
+                sender.sync();
+                sending.wait().unwrap();
+            },
+            |receiver| {
+                receiver.sync();
+                let received = receiver.endpoint.start_recv(7, vec![0u8; len]).wait().unwrap();
+                assert_same(&received.buffer, &pattern(7, len));
+            },
+        );
+    }
+}
+
 fn reading() -> Test {
     Test::on(Transport::Shm).set("single_copy", "on")
 }

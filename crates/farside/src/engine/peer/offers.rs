@@ -137,7 +137,7 @@ impl Peer {
         }
         self.reply(Frame::bare(Header::new(Kind::Accept, [offer.into(), len as u64, 0])));
         if !self.offers.has_accepted() {
-            self.link.note_body(0);
+            self.link.await_body();
         }
         self.offers.accepted.insert(offer, Accepted { operation, len, is_partial, left: len });
         let early = self.offers.remove_waiting(offer).and_then(|waiting| waiting.early);
@@ -163,7 +163,6 @@ impl Peer {
         let (operation, _, sinks) =
             self.offers.locate(header.a as u32, header.b, header.len(), operations)?;
         operations.add_part(operation);
-        self.link.note_body(header.len());
         self.offers.count(header.a as u32, header.len(), operations);
         Ok(Target::Operation(operation, sinks, header.b as usize, None))
     }

@@ -13,7 +13,7 @@ use crate::memory::shared::{Span, SpanMut};
 use crate::memory::spans::Spans;
 use crate::memory::store_policy::StorePolicy;
 use crate::protocol::epochs::Epoch;
-use crate::protocol::frame::Refusal;
+use crate::protocol::frame::{Header, Kind, Refusal, flag};
 use crate::protocol::violation;
 use crate::transport::io::Io;
 
@@ -21,6 +21,8 @@ use crate::transport::io::Io;
 pub(in crate::engine) struct Payload {
     pub(in crate::engine) left: usize,
     is_huge: bool,
+    /// Its length, if it is a part of a long message.
+    body: Option<usize>,
     target: Target,
 }
 
@@ -37,8 +39,11 @@ pub(in crate::engine) enum Target {
 }
 
 impl Payload {
-    pub(in crate::engine) fn new(len: usize, is_huge: bool, target: Target) -> Self {
-        Self { left: len, is_huge, target }
+    pub(in crate::engine) fn new(header: Header, target: Target) -> Self {
+        // An eager frame's flags mean something else.
+        let is_huge = !header.is(Kind::Eager) && header.flags() & flag::HUGE != 0;
+        let body = header.is(Kind::Body).then_some(header.len());
+        Self { left: header.len(), is_huge, body, target }
     }
 
     /// Lets `fill` write the start of what is left, if that has a place in memory now. `fill`
@@ -135,6 +140,7 @@ impl Peer {
             Target::Put(..) | Target::Nowhere => {}
             Target::Operation(operation, _, _, epoch) => {
                 epoch.inspect(|&epoch| self.order.epochs.leave(epoch));
+                self.payload.body.inspect(|&len| self.link.end_body(len));
                 operations.finish_part(operation);
             }
             Target::Message(message) => return Some(message),

@@ -44,7 +44,7 @@ impl Peer {
         io: &mut Io,
     ) -> Result<Step, Transfer> {
         let taken = match transfer.purpose {
-            Purpose::Message(_) if self.outbox.exposed >= self.link.most_readable() => {
+            Purpose::Message(_) if self.outbox.exposed >= self.link.limits().readable => {
                 self.bulk.insert(0, transfer);
                 return Ok(Step::Waiting);
             }

@@ -5,10 +5,12 @@
 
 use std::time::Duration;
 
+use crate::sys::Timings;
+
 /// This many bytes make one timing.
-const SAMPLE: u64 = 1 << 20;
+const SAMPLE: usize = 256 << 10;
 /// The slower way gets about one part in this many of the time.
-const TRIAL_SHARE: u64 = 24;
+const TRIAL_SHARE: i64 = 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Way {
@@ -18,34 +20,18 @@ pub(super) enum Way {
 
 #[derive(Debug, Default)]
 pub(super) struct Choice {
-    ways: [Timings; 2],
+    timings: [Timings; 2],
+    /// The bytes and the time of each way's timing in progress.
+    open: [(usize, Duration); 2],
     /// The nanoseconds that the slower way may take now. Below zero it must wait.
     trial: i64,
-}
-
-#[derive(Debug, Default)]
-struct Timings {
-    /// The bytes and nanoseconds of the timing in progress.
-    open: (u64, u64),
-    /// The last few, in nanoseconds a MiB.
-    costs: [u64; 3],
-    count: usize,
-}
-
-impl Timings {
-    /// The median passes over a timing that met page faults or a busy CPU.
-    fn cost(&self) -> u64 {
-        let mut costs = self.costs;
-        costs.sort_unstable();
-        costs[1]
-    }
 }
 
 impl Choice {
     pub(super) fn next(&self) -> Way {
         match self.faster() {
-            None if self.ways[0].count <= self.ways[1].count => Way::Ring,
-            None => Way::Read,
+            None if self.timings[Way::Ring as usize].is_full() => Way::Read,
+            None => Way::Ring,
             Some(way) if self.trial <= 0 => way,
             Some(Way::Ring) => Way::Read,
             Some(Way::Read) => Way::Ring,
@@ -54,24 +40,21 @@ impl Choice {
 
     /// `None` until both have been timed enough.
     fn faster(&self) -> Option<Way> {
-        let [ring, read] = &self.ways;
-        (ring.count.min(read.count) >= ring.costs.len())
-            .then(|| if read.cost() < ring.cost() { Way::Read } else { Way::Ring })
+        let [ring, read] = self.timings;
+        (ring.is_full() && read.is_full())
+            .then(|| if read.median() < ring.median() { Way::Read } else { Way::Ring })
     }
 
     pub(super) fn record(&mut self, way: Way, bytes: usize, time: Duration) {
-        let (faster, timings) = (self.faster(), &mut self.ways[way as usize]);
+        let faster = self.faster();
+        let (timings, open) = (&mut self.timings[way as usize], &mut self.open[way as usize]);
         // By the median, so that one long pause does not end the trials, or pay for many.
-        let usual = (timings.cost().saturating_mul(bytes as u64) >> 20) as i64;
-        let earned = if faster == Some(way) { usual / TRIAL_SHARE as i64 } else { -usual };
-        let nanoseconds = time.min(Duration::from_secs(1)).as_nanos() as u64;
-        let (bytes, nanoseconds) =
-            (timings.open.0 + bytes as u64, timings.open.1.saturating_add(nanoseconds));
-        timings.open = (bytes, nanoseconds);
-        if bytes >= SAMPLE {
-            timings.costs[timings.count % timings.costs.len()] =
-                nanoseconds.saturating_mul(1 << 20) / bytes;
-            (timings.open, timings.count) = ((0, 0), timings.count + 1);
+        let usual = (timings.median().saturating_mul(bytes as u64) >> 20) as i64;
+        let earned = if faster == Some(way) { usual / TRIAL_SHARE } else { -usual };
+        *open = (open.0 + bytes, open.1 + time);
+        if open.0 >= SAMPLE {
+            let (bytes, time) = std::mem::take(open);
+            *timings = timings.with(Timings::cost(bytes, time));
         }
         let is_settled = faster.is_some() && faster == self.faster();
         self.trial = if is_settled { self.trial.saturating_add(earned) } else { -usual };

@@ -25,8 +25,9 @@ use super::hung_up;
 use super::io::{Io, LinkId};
 use super::link::{Driver, Limits, Piece, Ready, Sent, Submitted};
 use super::slice::{Action, Slice, SliceEvent, Taken};
+use crate::config::Config;
 use crate::error::Result;
-use crate::memory::bulk::prefetch_for_write;
+use crate::memory::bulk::{prefetch, prefetch_for_write};
 use crate::memory::shared::{Span, Window};
 use crate::memory::store_policy::StorePolicy;
 use crate::protocol::frame::{Header, MOST_UNPACKS};
@@ -40,7 +41,8 @@ const RING_LEN: usize = Shape::<CELLS, BULK>::LEN;
 const FRAGMENT: usize = 16 << 10;
 /// After a piece, a writer claims the cell that is this far ahead.
 const CLAIMED_CELL: u32 = 8;
-const LIMITS: Limits = Limits { eager: 256 << 10, slice: 256 << 10 };
+/// The peer reads slices in order, so more would keep a later message waiting.
+const MOST_READABLE: usize = 8;
 /// After this many fences, a stream of sends is worth the ticks that make them needless.
 const FENCED_SENDS: u32 = 8;
 
@@ -86,6 +88,18 @@ impl<const LEN: usize> Words for Window<LEN> {
     }
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Settings {
+    eager_limit: usize,
+    single_copy: Option<bool>,
+}
+
+impl Settings {
+    pub(super) fn of(config: &Config) -> Self {
+        Self { eager_limit: config.shm_eager_limit, single_copy: config.single_copy }
+    }
+}
+
 /// A worker's own doorbell.
 #[derive(Debug)]
 pub(crate) struct Doorbell {
@@ -120,6 +134,7 @@ pub(crate) struct ShmLink {
     has_heard: bool,
     store_policy: StorePolicy,
     single_copy: Option<Box<SingleCopy>>,
+    eager_limit: usize,
 }
 
 impl ShmLink {
@@ -138,6 +153,7 @@ impl ShmLink {
             has_heard: false,
             store_policy: StorePolicy::default(),
             single_copy: None,
+            eager_limit: BULK,
         }
     }
 
@@ -260,8 +276,10 @@ impl Driver for ShmLink {
         let own = io.doorbell.take().map_or_else(Doorbell::new, Ok)?;
         let [low, high] = ((id.index % doorbell::BITS) as u16).to_le_bytes();
         _ = self.socket.send(&[DOORBELL, low, high], Some(io.doorbell.insert(own).fd.as_fd()));
-        if io.single_copy != Some(false) {
-            self.single_copy = SingleCopy::new(self.socket.as_fd(), io.single_copy.is_some());
+        let Settings { eager_limit, single_copy } = io.shm;
+        self.eager_limit = eager_limit;
+        if single_copy != Some(false) {
+            self.single_copy = SingleCopy::new(self.socket.as_fd(), single_copy.is_some());
             self.publish_choice();
         }
         io.poller.add(&self.socket, id.token, Interest::IN)
@@ -273,7 +291,7 @@ impl Driver for ShmLink {
     }
 
     fn limits(&self) -> Limits {
-        LIMITS
+        Limits { eager: self.eager_limit, slice: BULK, readable: MOST_READABLE }
     }
 
     #[inline(always)]
@@ -353,10 +371,12 @@ impl Driver for ShmLink {
 
     #[inline(always)]
     fn peek(&self, _: usize) -> Result<Option<Piece<'_>>> {
-        Ok(self.reader.peek(&self.inbound)?.map(|cell| Piece {
-            header: Header::from_words(cell.header),
-            bytes: self.inbound.span().readable().skip(cell.offset).first(cell.len),
-        }))
+        let Some(cell) = self.reader.peek(&self.inbound)? else { return Ok(None) };
+        let ring = self.inbound.span().readable();
+        // The look for a further piece would miss the cache, so that line comes while this piece is handled.
+        prefetch(ring.start().as_ptr().wrapping_add(self.reader.second_cell()));
+        let bytes = ring.skip(cell.offset).first(cell.len);
+        Ok(Some(Piece { header: Header::from_words(cell.header), bytes }))
     }
 
     #[inline(always)]
@@ -405,17 +425,16 @@ impl Driver for ShmLink {
         }
     }
 
-    /// The peer reads them in order, so more would keep a later message waiting.
-    fn most_readable(&self) -> usize {
-        8
-    }
-
     fn end_exposure(&mut self, _: &mut Io, id: u32) {
         self.single_copy.iter_mut().for_each(|copy| copy.end_exposure(id));
     }
 
-    fn note_body(&mut self, len: usize) {
-        self.single_copy.iter_mut().for_each(|copy| copy.note_frame(len));
+    fn await_body(&mut self) {
+        self.single_copy.iter_mut().for_each(|copy| copy.await_body());
+    }
+
+    fn end_body(&mut self, len: usize) {
+        self.single_copy.iter_mut().for_each(|copy| copy.end_body(len));
         self.publish_choice();
     }
 

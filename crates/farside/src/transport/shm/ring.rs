@@ -199,6 +199,12 @@ impl<const CELLS: usize, const BULK: usize> Reader<CELLS, BULK> {
         self.stamp(ring).is_some()
     }
 
+    /// Where the cell after the next lies.
+    #[inline(always)]
+    pub(crate) fn second_cell(&self) -> usize {
+        Shape::<CELLS, BULK>::cell(Position { cells: self.next.cells.wrapping_add(1), bulk: 0 })
+    }
+
     /// The next piece. Its header and length are copies, which the writer can no longer change.
     #[inline(always)]
     pub(crate) fn peek(&self, ring: &impl Words) -> Result<Option<Cell>> {

@@ -33,8 +33,8 @@ pub(super) struct SingleCopy {
     reading: Reading,
     /// The count of polls when the next read was first asked for.
     asked_at: Option<u64>,
-    /// When the last frame of a long message began, and its length.
-    last_frame: (Instant, usize),
+    /// Since when the next bytes of a long message have been awaited.
+    awaited_since: Instant,
 }
 
 /// When this side reads the peer's messages.
@@ -71,7 +71,7 @@ impl SingleCopy {
                 Reading::WhenFaster(Choice::default())
             },
             asked_at: None,
-            last_frame: (Instant::now(), 0),
+            awaited_since: Instant::now(),
         }))
     }
 
@@ -135,19 +135,20 @@ impl SingleCopy {
         Taken::Unable
     }
 
-    /// Times the ring from one frame to the next. That includes whatever else the two sides do
-    /// meanwhile, such as sending the other way, which a read would not have had to wait for.
-    /// A `len` of 0 ends a pause.
-    pub(super) fn note_frame(&mut self, len: usize) {
-        let (start, before) = std::mem::replace(&mut self.last_frame, (Instant::now(), len));
-        if len > 0 && before > 0 {
-            self.record(Way::Ring, before, start);
-        }
+    pub(super) fn await_body(&mut self) {
+        self.awaited_since = Instant::now();
+    }
+
+    /// The ring is timed for as long as its bytes were awaited. That includes whatever else the two sides
+    /// do meanwhile, such as sending the other way, which a read would not have had to wait for.
+    pub(super) fn end_body(&mut self, len: usize) {
+        self.record(Way::Ring, len, self.awaited_since);
     }
 
     fn record(&mut self, way: Way, bytes: usize, start: Instant) {
         if let Reading::WhenFaster(choice) = &mut self.reading {
-            choice.record(way, bytes, start.elapsed());
+            self.awaited_since = Instant::now();
+            choice.record(way, bytes, self.awaited_since - start);
         }
     }
 }
@@ -173,6 +174,18 @@ mod tests {
         assert_eq!(receiver.wants_to_read(), is_read);
         assert!(!is_read || got == sent);
         is_read
+    }
+
+    #[test]
+    fn messages_of_one_frame_each_lead_to_a_trial_of_reading() {
+        let mut receiver = SingleCopy::new(UnixStream::pair().unwrap().0.as_fd(), false).unwrap();
+        let receive = |_: &_| {
+            receiver.await_body();
+            std::thread::sleep(std::time::Duration::from_micros(1));
+            receiver.end_body(64 << 10);
+            receiver.wants_to_read()
+        };
+        assert_eq!((1..100).find(receive), Some(12));
     }
 
     #[test]

@@ -19,7 +19,7 @@ use crate::memory::shared::{Span, SpanMut};
 use crate::protocol::frame::{HEADER, Header, Kind, WHOLE};
 use crate::sys::{Fd, Interest};
 
-const LIMITS: Limits = Limits { eager: 1 << 20, slice: 1 << 20 };
+const LIMITS: Limits = Limits::of(1 << 20);
 /// Gathered frames are written once there are this many bytes.
 const GATHER: usize = 64 << 10;
 /// A longer payload costs less to write from where it lies than to copy.

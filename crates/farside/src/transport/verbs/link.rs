@@ -26,7 +26,7 @@ use crate::transport::io::{Io, LinkId};
 use crate::transport::link::{Driver, Full, Limits, Piece, Ready, Sent, Submitted};
 use crate::transport::slice::{Place, Slice, SliceEvent, Taken, Unflushed};
 
-const LIMITS: Limits = Limits { eager: 64 << 10, slice: 64 << 10 };
+const LIMITS: Limits = Limits::of(64 << 10);
 /// The socket is not read while this many pieces wait.
 const MOST_COPIED: usize = 1024;
 
