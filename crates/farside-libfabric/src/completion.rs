@@ -69,7 +69,8 @@ impl Queue {
     /// Gives up to `most` completions to `deliver`, with their places. They stop at a failure.
     pub fn read(&self, most: usize, mut deliver: impl FnMut(usize, &Completion)) -> Result<usize> {
         if self.len.load(Relaxed) == 0 || most == 0 {
-            self.waiters.poll();
+            // Serving a peer takes several steps that complete nothing, and the program may poll seldom.
+            self.waiters.drain_until(|| self.len.load(Relaxed) > 0);
             if self.len.load(Relaxed) == 0 {
                 return Err(FI_EAGAIN);
             }
@@ -123,7 +124,7 @@ impl Counter {
     }
 
     pub fn read(&self, of_failures: bool) -> u64 {
-        self.waiters.drain();
+        self.waiters.drain_until(|| false);
         self.value(of_failures).load(SeqCst)
     }
 

@@ -3,7 +3,7 @@
 use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use farside::{Access, Context, Region};
+use farside::{Access, Config, Context, Origin, Region};
 use foldhash::HashMap;
 
 use crate::error::{Result, logged};
@@ -30,7 +30,7 @@ pub struct Registration {
 
 impl Domain {
     pub fn new() -> Result<Self> {
-        let context = Context::new().map_err(logged)?;
+        let context = settings().and_then(Context::with_config).map_err(logged)?;
         Ok(Self { host: Host::new(context.config())?, context, registrations: Mutex::default() })
     }
 
@@ -61,6 +61,16 @@ impl Domain {
         }
         Ok(())
     }
+}
+
+/// No program of libfabric's may count on a send that ends without a receive. So all but short
+/// messages on one host wait for theirs, and may then be copied only once.
+fn settings() -> farside::Result<Config> {
+    let mut config = Config::from_env()?;
+    if *config.get("shm_eager_limit")?.origin() == Origin::Default {
+        config.set("shm_eager_limit", "16KiB")?;
+    }
+    Ok(config)
 }
 
 impl Registrations {

@@ -75,7 +75,7 @@ impl Waiters {
     }
 
     /// A step for a program that polls.
-    pub fn poll(&self) -> bool {
+    fn poll(&self) -> bool {
         let is_busy = self.step();
         let idle = if is_busy { 0 } else { self.idle_polls.load(Relaxed).wrapping_add(1) };
         self.idle_polls.store(idle, Relaxed);
@@ -115,8 +115,9 @@ impl Waiters {
         self.endpoints.list().iter().flat_map(|it| it.worker()).collect()
     }
 
-    pub fn drain(&self) {
-        _ = (0..MOST_STEPS).all(|_| self.poll());
+    /// Polls until there is nothing to do, or `is_enough`.
+    pub fn drain_until(&self, is_enough: impl Fn() -> bool) {
+        _ = (0..MOST_STEPS).all(|_| self.poll() && !is_enough());
     }
 
     pub fn wake(&self) {

@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
-use farside::{CompletionQueue, Envelope, Message, Outcome, Request, Shared, Worker};
+use farside::{CompletionQueue, Message, Outcome, Request, Shared, Worker};
 
 use crate::completion::{Completion, Failure};
 use crate::domain::Domain;
@@ -88,19 +88,14 @@ struct Arrivals {
     may_have_any: AtomicBool,
 }
 
-/// A request has ended.
+/// A request has ended. This is small, since the commonest is moved several times.
 enum Event {
-    Dialled(peers::Dial, farside::Result<Link>),
-    Sent(send::Sending, farside::Result<()>),
-    /// A connection has ended that untagged receives may name.
-    Lost(farside::EndpointId, farside::Result<()>),
     /// The index of a tagged receive.
     Matched(usize),
-    Received(untagged::Receiving, farside::Result<Envelope>),
-    Answered(rma::Asking, farside::Result<Message<Shared>>),
-    Written(serve::Writing, farside::Result<()>),
+    /// An atomic of this peer's has its operands.
     OperandsCame(farside::EndpointId),
-    Ended(Report, farside::Result<()>),
+    /// Any other, with what follows from it.
+    Ended(Box<dyn FnOnce(&mut State) + std::marker::Send>),
 }
 
 impl Endpoint {
@@ -222,15 +217,9 @@ impl State {
         let is_busy = self.take_arrivals() | event.is_some();
         match event {
             None => {}
-            Some(Event::Dialled(dial, link)) => self.on_dialled(dial, link),
-            Some(Event::Sent(sending, result)) => self.on_sent(sending, result),
-            Some(Event::Lost(source, end)) => self.on_lost(source, end),
             Some(Event::Matched(index)) => self.on_matched(index),
-            Some(Event::Received(receiving, result)) => self.on_received(receiving, result),
-            Some(Event::Answered(asking, reply)) => self.on_answered(asking, reply),
-            Some(Event::Written(writing, result)) => self.on_written(writing, result),
             Some(Event::OperandsCame(source)) => self.apply_atomics(source),
-            Some(Event::Ended(report, result)) => self.end(report, result),
+            Some(Event::Ended(go_on)) => go_on(self),
         }
         is_busy
     }
@@ -250,14 +239,17 @@ impl State {
         is_busy
     }
 
-    /// Has `event` made of a request's outcome.
-    fn track<T: Outcome<Shared>>(
+    /// Has a later step call `go_on` with a request's outcome.
+    fn track<T: Outcome<Shared> + std::marker::Send>(
         &self,
         request: Request<T, Shared>,
-        event: impl FnOnce(farside::Result<T>) -> Event + std::marker::Send + 'static,
+        go_on: impl FnOnce(&mut Self, farside::Result<T>) + std::marker::Send + 'static,
     ) {
         // It is refused only in a forked child, where nothing completes.
-        _ = self.events.push(request, |outcome| event(outcome.map_err(Into::into)));
+        _ = self.events.push(request, |outcome| {
+            let outcome = outcome.map_err(Into::into);
+            Event::Ended(Box::new(|state| go_on(state, outcome)))
+        });
     }
 
     /// Completes an operation that has received nothing.

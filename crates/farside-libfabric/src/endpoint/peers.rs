@@ -5,7 +5,7 @@
 use farside::{ErrorKind, Incoming};
 use foldhash::HashMap;
 
-use super::{Event, Link, State};
+use super::{Link, State};
 use crate::completion::Failure;
 use crate::error::{Result, code};
 use crate::name::Name;
@@ -40,7 +40,7 @@ pub struct Route {
     pub from: Link,
 }
 
-pub struct Dial {
+struct Dial {
     name: Name,
     /// How many of its addresses have failed.
     failed: usize,
@@ -128,10 +128,12 @@ impl State {
     fn dial(&self, dial: Dial) {
         let data = [&dial.name.id.to_le_bytes()[..], &self.peers.own.to_bytes()].concat();
         let address = self.domain.host.routes(&dial.name)[dial.failed];
-        self.track(self.worker.start_connect(address, &data), |link| Event::Dialled(dial, link));
+        self.track(self.worker.start_connect(address, &data), |state, link| {
+            state.on_dialled(dial, link)
+        });
     }
 
-    pub(super) fn on_dialled(&mut self, Dial { name, failed }: Dial, link: farside::Result<Link>) {
+    fn on_dialled(&mut self, Dial { name, failed }: Dial, link: farside::Result<Link>) {
         let is_dialling = matches!(self.peers.by_name.get(&name), Some(Peer::Dialling));
         let peer = match link {
             Ok(link) => {

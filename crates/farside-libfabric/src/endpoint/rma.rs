@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use farside::{Foreign, Message, Owned, Shared};
 
-use super::{Event, Report, State, handler};
+use super::{Report, State, handler};
 use crate::atomic::Atomic;
 use crate::completion::Failure;
 use crate::error::{Code, Result};
@@ -60,7 +60,7 @@ impl Header {
     }
 }
 
-pub struct Asking {
+struct Asking {
     report: Report,
     copied: usize,
     /// For the reply's payload.
@@ -128,10 +128,12 @@ impl State {
     fn ask(&self, address: u64, handler: u16, header: Header, payload: impl Owned, asking: Asking) {
         let (link, header) = (&self.peers.route(address).to, header.to_bytes());
         let request = link.start_call(handler, header.as_flattened(), payload, Duration::MAX);
-        self.track(request, |answered| Event::Answered(asking, answered.map(|it| it.reply)));
+        self.track(request, |state, answered| {
+            state.on_answered(asking, answered.map(|it| it.reply))
+        });
     }
 
-    pub(super) fn on_answered(&mut self, asking: Asking, reply: farside::Result<Message<Shared>>) {
+    fn on_answered(&mut self, asking: Asking, reply: farside::Result<Message<Shared>>) {
         let Asking { report, copied, result } = asking;
         self.copied.update(|all| all - copied);
         let reply = match reply {
@@ -143,7 +145,7 @@ impl State {
             (0, None) => self.end(report, Ok(())),
             (0, Some(memory)) if memory.len() == reply.len() => {
                 let request = reply.start_recv(Foreign::from(memory));
-                self.track(request, move |received| Event::Ended(report, received.map(drop)));
+                self.track(request, move |state, received| state.end(report, received.map(drop)));
             }
             (code, _) => {
                 let (code, text) = match code {

@@ -2,7 +2,7 @@
 
 use farside::{ErrorKind, Foreign, Owned, Transport};
 
-use super::{Event, Link, Report, State, handler};
+use super::{Link, Report, State, handler};
 use crate::error::Result;
 use crate::info::{INJECT_SIZE, TX_FLAGS};
 use crate::sys::Memory;
@@ -23,7 +23,7 @@ pub struct Send {
     pub context: Option<usize>,
 }
 
-pub struct Sending {
+struct Sending {
     report: Report,
     /// Its share of `State::copied`.
     copied: usize,
@@ -105,12 +105,12 @@ impl State {
         if request.is_done() {
             self.on_sent(sending, request.wait().map(drop).map_err(Into::into));
         } else {
-            self.track(request, |result| Event::Sent(sending, result.map(drop)));
+            self.track(request, |state, result| state.on_sent(sending, result.map(drop)));
         }
     }
 
     #[inline]
-    pub(super) fn on_sent(&self, sending: Sending, result: farside::Result<()>) {
+    fn on_sent(&self, sending: Sending, result: farside::Result<()>) {
         self.copied.update(|all| all - sending.copied);
         match sending.link.filter(|_| result.is_ok()) {
             Some(link) => self.confirm(&link, sending.report),
@@ -124,10 +124,10 @@ impl State {
             drop(link.start_send_active(handler::MARK, &[], &[0u8; 0][..]));
             link.start_flush()
         });
-        self.track(flush, move |result| match result {
+        self.track(flush, move |state, result| match result {
             // A peer may well close as soon as it has its last message.
-            Err(error) if error.kind() == ErrorKind::Closed => Event::Ended(report, Ok(())),
-            result => Event::Ended(report, result),
+            Err(error) if error.kind() == ErrorKind::Closed => state.end(report, Ok(())),
+            result => state.end(report, result),
         });
     }
 }

@@ -26,7 +26,7 @@ pub struct Waiting {
     responder: Responder<Shared>,
 }
 
-pub struct Writing {
+struct Writing {
     header: Header,
     responder: Responder<Shared>,
     /// Keeps the memory from being deregistered.
@@ -54,8 +54,8 @@ impl State {
             Ok(Served::Read(range)) => reply(responder, 0, range),
             Ok(Served::Write(registration, range)) => {
                 let writing = Writing { header, responder, registration };
-                self.track(message.start_recv(range), |result| {
-                    Event::Written(writing, result.map(drop))
+                self.track(message.start_recv(range), |state, result| {
+                    state.on_written(writing, result.map(drop))
                 });
             }
             Ok(Served::Atomic(atomic)) => {
@@ -75,7 +75,7 @@ impl State {
         Ok((found.clone(), range.map_err(|error| code(&error))?))
     }
 
-    pub(super) fn on_written(&mut self, writing: Writing, result: farside::Result<()>) {
+    fn on_written(&mut self, writing: Writing, result: farside::Result<()>) {
         let Writing { header, responder, registration } = writing;
         drop(registration);
         if result.is_ok() && header.is_reported {

@@ -8,7 +8,7 @@ use foldhash::HashSet;
 use slab::Slab;
 
 use super::tagged::Place;
-use super::{Event, Receive, Report, State};
+use super::{Receive, Report, State};
 use crate::completion::{Completion, Failure};
 use crate::error::Result;
 use crate::sys::Memory;
@@ -37,7 +37,7 @@ struct Buffer {
     arriving: usize,
 }
 
-pub struct Receiving {
+struct Receiving {
     buffer: usize,
     place: Place,
     data: Option<u64>,
@@ -66,7 +66,7 @@ impl State {
         let source = source.map(|link| {
             let id = link.id();
             if self.untagged.watched.insert(id) {
-                self.track(link.closed(), move |end| Event::Lost(id, end));
+                self.track(link.closed(), move |state, end| state.on_lost(id, end));
             }
             id
         });
@@ -132,12 +132,14 @@ impl State {
         if request.is_done() {
             self.on_received(receiving, request.wait().map(|it| it.envelope).map_err(Into::into));
         } else {
-            self.track(request, |ended| Event::Received(receiving, ended.map(|it| it.envelope)));
+            self.track(request, |state, ended| {
+                state.on_received(receiving, ended.map(|it| it.envelope))
+            });
         }
         None
     }
 
-    pub(super) fn on_received(&mut self, receiving: Receiving, result: farside::Result<Envelope>) {
+    fn on_received(&mut self, receiving: Receiving, result: farside::Result<Envelope>) {
         let mut completion = match result {
             Ok(envelope) => {
                 Completion { tag: 0, ..receiving.place.completion(&envelope, receiving.data) }
@@ -157,7 +159,7 @@ impl State {
         self.bindings.complete(report, completion);
     }
 
-    pub(super) fn on_lost(&mut self, source: EndpointId, end: farside::Result<()>) {
+    fn on_lost(&mut self, source: EndpointId, end: farside::Result<()>) {
         self.untagged.watched.remove(&source);
         let Err(error) = end else { return };
         self.take_arrivals();
