@@ -112,6 +112,8 @@ impl Mpi {
                 ("OMPI_MCA_btl", "self,ofi"),
                 ("OMPI_MCA_osc", "^ucx"),
                 ("OMPI_MCA_opal_common_ofi_provider_include", "farside"),
+                // With its cache of registrations, it aborts some correct programs when they free memory.
+                ("OMPI_MCA_mpi_leave_pinned", "0"),
             ],
             Self::Mpich => &[
                 ("MPIR_CVAR_CH4_NETMOD", "ofi"),
