@@ -1,4 +1,4 @@
-/* What no MPI's tests ask of the provider: refused accesses, blocking reads, a target that sleeps,
+/* What no MPI's tests ask of the provider: refused and counted accesses, blocking reads, a target that sleeps,
  * and peers that are lost or absent. The target is a child process. */
 #include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
@@ -32,7 +32,7 @@ static struct fid_ep *open_endpoint(struct fi_info *info, char name[64]) {
 static struct fi_info *open_all(char name[64]) {
     struct fi_info *hints = fi_allocinfo(), *info;
     struct fid_fabric *fabric;
-    hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_DIRECTED_RECV | FI_FENCE;
+    hints->caps = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC | FI_RMA_EVENT | FI_DIRECTED_RECV | FI_FENCE;
     CHECK(fi_getinfo(FI_VERSION(1, 9), NULL, NULL, 0, hints, &info) == -FI_ENODATA);
     hints->caps &= ~FI_FENCE;
     CHECK(!fi_getinfo(FI_VERSION(1, 9), NULL, NULL, 0, hints, &info));
@@ -121,6 +121,35 @@ static void other_forms(fi_addr_t self, fi_addr_t target) {
     CHECK(done.data == 6);
 }
 
+/* The target counts each access that succeeds: by its kind for the endpoint, and if it writes for the memory. */
+static void counted(struct fi_info *info) {
+    struct fid_cntr *reads, *writes, *changes, **all[] = {&reads, &writes, &changes};
+    for (int i = 0; i < 3; i++) CHECK(!fi_cntr_open(domain, &(struct fi_cntr_attr){0}, all[i], NULL));
+    struct fid_ep *target;
+    struct fid_mr *mr;
+    uint64_t word = 0, one = 1, old;
+    char name[64];
+    fi_addr_t at;
+    CHECK(!fi_endpoint(domain, info, &target, NULL) && !fi_ep_bind(target, &av->fid, 0));
+    CHECK(!fi_ep_bind(target, &reads->fid, FI_REMOTE_READ) && !fi_ep_bind(target, &writes->fid, FI_REMOTE_WRITE));
+    CHECK(!fi_enable(target) && !fi_getname(&target->fid, name, &(size_t){64}) && fi_av_insert(av, name, 1, &at, 0, NULL) == 1);
+    CHECK(!fi_mr_reg(domain, &word, 8, FI_REMOTE_READ | FI_REMOTE_WRITE, 0, WRITABLE, 0, &mr, NULL));
+    CHECK(fi_mr_bind(mr, &cq->fid, FI_REMOTE_WRITE) == -FI_EINVAL && fi_mr_bind(mr, &changes->fid, FI_SEND) == -FI_EBADFLAGS);
+    CHECK(!fi_mr_bind(mr, &changes->fid, FI_REMOTE_WRITE));
+
+    POST(fi_write(ep, &one, 8, NULL, at, 0, WRITABLE, &old));
+    CHECK(!fi_cntr_wait(changes, 1, PATIENCE) && word == 1 && outcome() == 0);
+    POST(fi_write(ep, &one, 8, NULL, at, 1, WRITABLE, &old));
+    CHECK(outcome() == FI_EACCES);
+    ENDS(fi_atomic(ep, &one, 1, NULL, at, 0, WRITABLE, FI_UINT64, FI_SUM, &old));
+    GIVES(fi_fetch_atomic(ep, &one, 1, NULL, &old, NULL, at, 0, WRITABLE, FI_UINT64, FI_SUM, &old), 2);
+    GIVES(fi_fetch_atomic(ep, NULL, 1, NULL, &old, NULL, at, 0, WRITABLE, FI_UINT64, FI_ATOMIC_READ, &old), 3);
+    GIVES(fi_read(ep, &old, 8, NULL, at, 0, WRITABLE, &old), 3);
+    CHECK(fi_cntr_read(reads) == 3 && fi_cntr_read(writes) == 2 && fi_cntr_read(changes) == 3);
+    CHECK(!fi_close(&mr->fid) && !fi_close(&target->fid));
+    for (int i = 0; i < 3; i++) CHECK(!fi_close(&(*all[i])->fid));
+}
+
 /* A short untagged message completes before a tagged one that was sent after it. */
 static void order(fi_addr_t self) {
     char first, second;
@@ -159,6 +188,7 @@ int main(void) {
     accesses(at[1]);
     other_forms(at[0], at[1]);
     order(at[0]);
+    counted(info);
 
     POST(fi_tsend(ep, room, 8, NULL, at[2], 0, NULL));
     CHECK(outcome() == FI_EHOSTUNREACH || failed.err == FI_ECONNREFUSED);

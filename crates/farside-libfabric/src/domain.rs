@@ -1,11 +1,12 @@
 //! A domain: a farside context, and the memory that its peers may access.
 
 use std::collections::hash_map::Entry;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use farside::{Access, Config, Context, Origin, Region};
 use foldhash::HashMap;
 
+use crate::completion::Counter;
 use crate::error::{Result, logged};
 use crate::lock;
 use crate::name::Host;
@@ -26,6 +27,8 @@ pub struct Registrations(HashMap<u64, Arc<Registration>>);
 pub struct Registration {
     pub region: Region,
     access: u64,
+    /// Counts the peers' writes, and their atomics that may write.
+    pub counter: OnceLock<Arc<Counter>>,
 }
 
 impl Domain {
@@ -48,9 +51,16 @@ impl Domain {
         let region = region.map_err(logged)?;
         match self.registrations().0.entry(key) {
             Entry::Occupied(_) => return Err(FI_ENOKEY),
-            Entry::Vacant(place) => place.insert(Arc::new(Registration { region, access })),
+            Entry::Vacant(place) => {
+                place.insert(Arc::new(Registration { region, access, counter: OnceLock::new() }))
+            }
         };
         Ok(true)
+    }
+
+    pub fn count_writes(&self, key: u64, counter: Arc<Counter>) -> Result {
+        let registrations = self.registrations();
+        registrations.find(key, FI_REMOTE_WRITE, 0, 0)?.counter.set(counter).or(Err(FI_EINVAL))
     }
 
     pub fn deregister(&self, key: u64) -> Result {

@@ -61,7 +61,8 @@ impl Bindings {
             }
             Binding::Counter(counter) => {
                 let taken = self.counters.iter().fold(0, |all, (flags, _)| all | flags);
-                check(FI_SEND | FI_RECV | FI_READ | FI_WRITE, 0, taken)?;
+                let remote = FI_REMOTE_READ | FI_REMOTE_WRITE;
+                check(FI_SEND | FI_RECV | FI_READ | FI_WRITE | remote, 0, taken)?;
                 self.counters.push((flags, counter.clone()));
             }
         }
@@ -82,10 +83,12 @@ impl Bindings {
     pub fn complete(&self, report: Report, completion: Completion) {
         let has_failed = completion.failure.is_some();
         self.queue(report, completion);
-        if let Some((_, counter)) = self.counters.iter().find(|(flags, _)| flags & report.kind != 0)
-        {
-            counter.add(has_failed, 1);
-        }
+        self.counter(report.kind).inspect(|counter| counter.add(has_failed, 1));
+    }
+
+    /// The counter for operations with these flags.
+    pub fn counter(&self, kind: u64) -> Option<&Arc<Counter>> {
+        self.counters.iter().find(|(flags, _)| flags & kind != 0).map(|(_, counter)| counter)
     }
 
     /// Reports what no counter counts.

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use super::rma::Header;
 use super::{Event, Report, State, handler};
 use crate::atomic::{self, Atomic};
-use crate::completion::Completion;
+use crate::completion::{Completion, Counter};
 use crate::domain::Registration;
 use crate::error::{Code, Result, code};
 use crate::sys::constants::*;
@@ -51,7 +51,7 @@ impl State {
         };
         match served {
             Err(code) => refuse(responder, code),
-            Ok(Served::Read(range)) => reply(responder, 0, range),
+            Ok(Served::Read(range)) => self.answer_read(responder, range),
             Ok(Served::Write(registration, range)) => {
                 let writing = Writing { header, responder, registration };
                 self.track(message.start_recv(range), |state, result| {
@@ -75,9 +75,26 @@ impl State {
         Ok((found.clone(), range.map_err(|error| code(&error))?))
     }
 
+    /// A read counts once its bytes have left, since the program may then change them.
+    fn answer_read(&self, responder: Responder<Shared>, range: RegionRange) {
+        let sending = responder.start_reply(&Code::to_le_bytes(0), range);
+        if let Some(counter) = self.bindings.counter(FI_REMOTE_READ).cloned() {
+            self.track(sending, move |_, sent| counter.add(sent.is_err(), 1));
+        }
+    }
+
+    /// Counts an access as `side` for the endpoint, and for its registration.
+    fn count(&self, side: u64, of_registration: Option<&Arc<Counter>>, has_failed: bool) {
+        let counters = self.bindings.counter(side).into_iter().chain(of_registration);
+        counters.for_each(|counter| counter.add(has_failed, 1));
+    }
+
     fn on_written(&mut self, writing: Writing, result: farside::Result<()>) {
         let Writing { header, responder, registration } = writing;
+        // A program that has seen the count may close the registration.
+        let counter = registration.counter.get().cloned();
         drop(registration);
+        self.count(FI_REMOTE_WRITE, counter.as_ref(), result.is_err());
         if result.is_ok() && header.is_reported {
             let kind = FI_RMA | FI_REMOTE_WRITE | FI_REMOTE_CQ_DATA;
             let completion =
@@ -112,7 +129,8 @@ impl State {
             | if header.is_reported { FI_REMOTE_READ } else { 0 };
         let (offset, mut values) = (header.offset as usize, vec![0; header.len as usize]);
         let registrations = self.domain.registrations();
-        let region = &registrations.find(header.key, rights, header.offset, values.len())?.region;
+        let Registration { region, counter, .. } =
+            &**registrations.find(header.key, rights, header.offset, values.len())?;
         region.read(offset, &mut values).map_err(|error| code(&error))?;
         let old = values.clone();
         atomic.apply(&mut values, operands);
@@ -120,6 +138,8 @@ impl State {
         if values != old {
             region.write(offset, &values).map_err(|error| code(&error))?;
         }
+        let side = if header.is_reported { FI_REMOTE_READ } else { FI_REMOTE_WRITE };
+        self.count(side, counter.get().filter(|_| changes), false);
         Ok(if header.is_reported { old } else { Vec::new() })
     }
 }

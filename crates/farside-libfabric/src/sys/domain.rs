@@ -64,6 +64,26 @@ static OPS: fi_ops_domain = fi_ops_domain {
 /// With its key, if peers have rights to it.
 type Registration = Object<fid_mr, (Arc<crate::domain::Domain>, Option<u64>)>;
 
+static REGISTRATION: fi_ops = fi_ops {
+    bind: entry!(|registration: *mut Registration, other: *mut fid, flags: u64| {
+        let (domain, key) = Registration::body(registration);
+        let key = key.filter(|_| other.as_ref().is_some_and(|it| it.fclass == FI_CLASS_CNTR));
+        match (key, flags) {
+            (None, _) => Err(FI_EINVAL),
+            (Some(key), FI_REMOTE_WRITE) => {
+                domain.count_writes(key, queues::Counter::body(other.cast()).clone())
+            }
+            _ => Err(FI_EBADFLAGS),
+        }
+    }),
+    ..closing(entry!(|registration: *mut Registration| {
+        let (domain, key) = Registration::body(registration);
+        key.map_or(Ok(()), |key| domain.deregister(key))?;
+        Registration::free(registration);
+        Ok(())
+    }))
+};
+
 static REGISTER: fi_ops_mr = fi_ops_mr {
     size: size_of::<fi_ops_mr>(),
     reg: entry!(|domain: *mut Domain,
@@ -108,12 +128,6 @@ unsafe fn register(
     flags: u64,
     place: *mut *mut Registration,
 ) -> Result {
-    static BASE: fi_ops = closing(entry!(|registration: *mut Registration| {
-        let (domain, key) = Registration::body(registration);
-        key.map_or(Ok(()), |key| domain.deregister(key))?;
-        Registration::free(registration);
-        Ok(())
-    }));
     if flags != 0 {
         return Err(FI_EBADFLAGS);
     } else if attr.offset != 0 || attr.auth_key_size != 0 || attr.iface != FI_HMEM_SYSTEM {
@@ -122,7 +136,7 @@ unsafe fn register(
     // SAFETY: the caller's promise.
     let (domain, key) = (unsafe { Domain::body(domain) }.clone(), attr.requested_key);
     let taken = domain.register(memory, attr.access, key)?.then_some(key);
-    let head = fid_mr { fid: head(FI_CLASS_MR, attr.context, &BASE), mem_desc: 0, key };
+    let head = fid_mr { fid: head(FI_CLASS_MR, attr.context, &REGISTRATION), mem_desc: 0, key };
     // SAFETY: the caller's promise.
     unsafe { Registration::publish(place, head, (domain, taken)) };
     Ok(())
