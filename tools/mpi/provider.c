@@ -167,7 +167,9 @@ static void messages(fi_addr_t self) {
     CHECK(outcome() == FI_ETRUNC && !strcmp(room, "abcd---"));
     CHECK(failed.len == 4 && failed.olen == 2 && failed.tag == 0x1ff && failed.data == 5);
     POST(fi_trecv(ep, room, 4, NULL, FI_ADDR_UNSPEC, 0, 0, room));
-    CHECK(!fi_cancel(&ep->fid, room) && outcome() == FI_ECANCELED);
+    failed.err_data = "read-only", failed.err_data_size = 10;
+    CHECK(!fi_cancel(&ep->fid, room) && outcome() == FI_ECANCELED && failed.err_data_size == 0);
+    CHECK(strstr(fi_cq_strerror(cq, failed.prov_errno, failed.err_data, NULL, 0), "error number"));
     CHECK(fi_cq_sread(cq, &done, 1, NULL, 20) == -FI_EAGAIN);
     CHECK(!fi_cq_signal(cq) && fi_cq_sread(cq, &done, 1, NULL, -1) == -FI_EAGAIN);
     CHECK(fi_tinject(ep, room, 1, 1000, 0) == -FI_EINVAL && fi_close(&cq->fid) == -FI_EBUSY);

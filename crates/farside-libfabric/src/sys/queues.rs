@@ -78,7 +78,12 @@ static QUEUE: fi_ops_cq = fi_ops_cq {
             reader.queue.read_failure()?;
         let failure = failure.ok_or(FI_EAGAIN)?;
         let (mut err_data, mut err_data_size) = (entry.err_data, failure.text.count_bytes() + 1);
-        if entry.err_data_size > 0 && !err_data.is_null() {
+        let prov_errno = if failure.text.is_empty() { 0 } else { failure.code };
+        let has_room = entry.err_data_size > 0 && !err_data.is_null();
+        if has_room && prov_errno == 0 {
+            // Programs that expect a failure, as of a peek, often leave the entry uninitialised.
+            err_data_size = 0;
+        } else if has_room {
             copy_text(failure.text.as_bytes(), err_data, entry.err_data_size);
             err_data_size = err_data_size.min(entry.err_data_size);
         } else {
@@ -97,7 +102,7 @@ static QUEUE: fi_ops_cq = fi_ops_cq {
             tag,
             olen,
             err,
-            prov_errno: err,
+            prov_errno,
             err_data,
             err_data_size,
         };
@@ -123,9 +128,11 @@ static QUEUE: fi_ops_cq = fi_ops_cq {
     strerror: DESCRIBE,
 };
 
+/// A failure has a `number` of the provider's only if it has a text.
 pub const DESCRIBE: Function =
-    entry!(|_: *mut fid, _: c_int, data: *const c_char, place: *mut c_char, room: usize| {
-        let text = (!data.is_null()).then(|| CStr::from_ptr(data)).filter(|text| !text.is_empty());
+    entry!(|_: *mut fid, number: c_int, data: *const c_char, place: *mut c_char, room: usize| {
+        let text = (number != 0 && !data.is_null()).then(|| CStr::from_ptr(data));
+        let text = text.filter(|text| !text.is_empty());
         let text = text.unwrap_or(c"the error number says it all");
         copy_text(text.to_bytes(), place, room);
         Ok(text.as_ptr() as usize)
