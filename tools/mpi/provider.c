@@ -150,6 +150,19 @@ static void counted(struct fi_info *info) {
     for (int i = 0; i < 3; i++) CHECK(!fi_close(&(*all[i])->fid));
 }
 
+/* An offset reaches beyond its key's memory only if keys are shared, and only into other registered memory. */
+static void neighbours(fi_addr_t self) {
+    uint64_t words[3] = {1, 2, 3}, old = 0;
+    struct fid_mr *mrs[2];
+    for (int i = 0; i < 2; i++) CHECK(!fi_mr_reg(domain, words + 2 * i, 8, FI_REMOTE_READ, 0, i, 0, mrs + i, NULL));
+    POST(fi_read(ep, &old, 8, NULL, self, -16, 1, NULL));
+    CHECK(getenv("FI_FARSIDE_SHARE_KEYS") ? outcome() == 0 && old == 1 : outcome() == FI_EACCES);
+    POST(fi_read(ep, &old, 8, NULL, self, 8, 0, NULL));
+    CHECK(outcome() == FI_EACCES);
+    POST(fi_write(ep, &old, 8, NULL, self, 16, 0, NULL));
+    CHECK(outcome() == FI_EACCES && !fi_close(&mrs[0]->fid) && !fi_close(&mrs[1]->fid));
+}
+
 /* A short untagged message completes before a tagged one that was sent after it. */
 static void order(fi_addr_t self) {
     char first, second;
@@ -179,7 +192,7 @@ int main(void) {
     int pipes[2];
     CHECK(!pipe(pipes));
     pid_t child = fork();
-    if (child == 0) be_target(pipes[1]);
+    if (child == 0) unsetenv("FI_FARSIDE_SHARE_KEYS"), be_target(pipes[1]);
     close(pipes[1]);
     char names[4][64] = {{0}}, room[8];
     fi_addr_t at[4];
@@ -191,6 +204,7 @@ int main(void) {
     other_forms(at[0], at[1]);
     order(at[0]);
     counted(info);
+    neighbours(at[0]);
 
     POST(fi_tsend(ep, room, 8, NULL, at[2], 0, NULL));
     CHECK(outcome() == FI_EHOSTUNREACH || failed.err == FI_ECONNREFUSED);

@@ -114,6 +114,8 @@ impl Mpi {
                 ("OMPI_MCA_opal_common_ofi_provider_include", "farside"),
                 // With its cache of registrations, it aborts some correct programs when they free memory.
                 ("OMPI_MCA_mpi_leave_pinned", "0"),
+                // It may use a neighbour's key while memory is attached to a dynamic window.
+                ("FI_FARSIDE_SHARE_KEYS", "1"),
             ],
             Self::Mpich => &[
                 ("MPIR_CVAR_CH4_NETMOD", "ofi"),

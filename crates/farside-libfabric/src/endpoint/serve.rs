@@ -70,8 +70,8 @@ impl State {
 
     fn range(&self, header: Header, rights: u64) -> Result<(Arc<Registration>, RegionRange)> {
         let (registrations, len) = (self.domain.registrations(), header.len as usize);
-        let found = registrations.find(header.key, rights, header.offset, len)?;
-        let range = found.region.range(header.offset as usize..header.offset as usize + len);
+        let (found, offset) = registrations.find(header.key, rights, header.offset, len)?;
+        let range = found.region(&self.domain.context)?.range(offset..offset + len);
         Ok((found.clone(), range.map_err(|error| code(&error))?))
     }
 
@@ -127,10 +127,11 @@ impl State {
         let changes = atomic.op != FI_ATOMIC_READ;
         let rights = if changes { FI_REMOTE_WRITE } else { 0 }
             | if header.is_reported { FI_REMOTE_READ } else { 0 };
-        let (offset, mut values) = (header.offset as usize, vec![0; header.len as usize]);
+        let mut values = vec![0; header.len as usize];
         let registrations = self.domain.registrations();
-        let Registration { region, counter, .. } =
-            &**registrations.find(header.key, rights, header.offset, values.len())?;
+        let (found, offset) =
+            registrations.find(header.key, rights, header.offset, values.len())?;
+        let region = found.region(&self.domain.context)?;
         region.read(offset, &mut values).map_err(|error| code(&error))?;
         let old = values.clone();
         atomic.apply(&mut values, operands);
@@ -139,7 +140,7 @@ impl State {
             region.write(offset, &values).map_err(|error| code(&error))?;
         }
         let side = if header.is_reported { FI_REMOTE_READ } else { FI_REMOTE_WRITE };
-        self.count(side, counter.get().filter(|_| changes), false);
+        self.count(side, found.counter.get().filter(|_| changes), false);
         Ok(if header.is_reported { old } else { Vec::new() })
     }
 }
